@@ -1,0 +1,65 @@
+"""The package's one error and one warning, and the wording that they share."""
+
+import difflib
+import sys
+import warnings
+from collections.abc import Collection, Iterable
+from itertools import islice
+from numbers import Integral, Real
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+_PACKAGE = str(Path(__file__).parent / "_")[:-1]
+
+
+class SemiregError(ValueError):
+    """A mistake in the formula, the data or the options."""
+
+
+class SemiregWarning(UserWarning):
+    """Something about a result that its reader should know."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the caller's line and not at ours."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SemiregWarning, stacklevel=level)
+
+
+def listing(items: Iterable[Any], most: int = 8) -> str:
+    """Join the first few items, and mark that there are more."""
+    shown = [str(item)[:200] for item in islice(items, most + 1)]
+    return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
+
+
+def suggestion(name: Any, known: Iterable[Any]) -> str:
+    """Name the nearest known names, or else the first few."""
+    names = [str(item) for item in known]
+    near = difflib.get_close_matches(str(name)[:100].casefold(), [n.casefold() for n in names])
+    if near:
+        return f"Did you mean {listing(repr(n) for n in names if n.casefold() in near)}?"
+    return f"Choose from: {listing(names, 12)}."
+
+
+def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise SemiregError(f"{what} cannot be {value!r}. {suggestion(value, choices)}")
+
+
+def check_count(what: str, value: Any, least: int, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise SemiregError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
+
+
+def check_fraction(what: str, value: Any) -> None:
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        raise SemiregError(f"{what} must be a number between 0 and 1, not {value!r}.")
+
+
+def check_flag(what: str, value: Any) -> None:
+    if value is not True and value is not False:
+        raise SemiregError(f"{what} must be True or False, not {value!r}.")

@@ -1,0 +1,98 @@
+"""What a family says about an outcome."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from semireg.arrays import Array, Tensor
+from semireg.errors import SemiregError
+from semireg.table import Table
+
+
+class Score(NamedTuple):
+    """Each row's log-likelihood, and its derivatives by ``eta`` and by each auxiliary parameter."""
+
+    value: Tensor
+    eta: Tensor
+    aux: tuple[Tensor, ...] = ()
+
+
+class Family(ABC):
+    """A likelihood, with its link and the reading of its outcome column.
+
+    ``eta`` is the link scale, (rows, draws); ``y`` is (rows, 1); ``aux`` holds the logs of the
+    family's positive parameters, (parameters, draws). ``score`` and ``curvature`` take NumPy arrays
+    or torch tensors, so that networks and GPUs use the same likelihood as everything else.
+    """
+
+    name: ClassVar[str]
+    link: ClassVar[str]
+    ratio: ClassVar[str | None] = None  # what an exponentiated coefficient is called
+    nodes: ClassVar[int] = 15  # quadrature points that integrate out a random intercept
+    least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD
+
+    @classmethod
+    def learn(cls, table: Table, column: str, event: Any) -> Self:
+        """The family for this outcome column."""
+        refuse_event(cls.name, event)
+        return cls()
+
+    @abstractmethod
+    def encode(self, table: Table, column: str) -> Array:
+        """The outcome as numbers, or an error if it does not suit the family."""
+
+    @abstractmethod
+    def score(self, y: Tensor, eta: Tensor, aux: Tensor) -> Score: ...
+
+    @abstractmethod
+    def curvature(self, y: Tensor, eta: Tensor, aux: Tensor) -> Tensor:
+        """Minus the second derivative of the log-likelihood by ``eta``."""
+
+    @abstractmethod
+    def inverse_link(self, eta: Array) -> Array: ...
+
+    @abstractmethod
+    def level(self, y: Array, offset: Array) -> float:
+        """A constant on the link scale that fits the outcome."""
+
+    def unit(self, y: Array, offset: Array) -> float:
+        """The size of an ordinary effect on the link scale; it sets the scale of default priors."""
+        return 1.0
+
+    def start(self, y: Array, offset: Array) -> Array:
+        """Rough values of the auxiliary parameters; also the scales of their half-t priors."""
+        return np.empty(0)
+
+    def scales(self, aux: Array, intercept: Array) -> dict[str, Array]:
+        """The parameters that ``Fit.scales`` shows, for each draw."""
+        return {}
+
+    def mean(self, eta: Array, aux: Array, spread: Array | None = None) -> Array:
+        """The expected outcome, averaged over a normal intercept with SD ``spread`` (draws,)."""
+        if spread is None:
+            return self._conditional_mean(eta, aux)
+        # The trapezoid rule converges geometrically here, also for SDs at which Gauss-Hermite fails.
+        step = max(min(0.8, 1.2 / (float(spread.max()) + 1e-9)), 0.05)
+        points = np.arange(-np.ceil(6 / step), np.ceil(6 / step) + 1) * step
+        weights = np.exp(-(points**2) / 2)
+        total = sum(w * self._conditional_mean(eta + z * spread, aux) for z, w in zip(points, weights, strict=True))
+        return total / weights.sum()
+
+    def _conditional_mean(self, eta: Array, aux: Array) -> Array:
+        return self.inverse_link(eta)
+
+    def outcome_quantile(self, probability: float, eta: Array, aux: Array, spread: Array | None) -> Array:
+        """A quantile of a new outcome for each row, over all the draws."""
+        raise SemiregError(
+            f"interval='prediction' is for Gaussian and count outcomes, not {self.name}. Use interval=True."
+        )
+
+    def describe(self, column: str) -> str:
+        """What is modelled, for the summary."""
+        return f"mean of {column}"
+
+
+def refuse_event(family: str, event: Any) -> None:
+    if event is not None:
+        raise SemiregError(f"event={event!r} applies to family='bernoulli', not to {family!r}. Leave it out.")

@@ -1,0 +1,25 @@
+"""Progress bars that appear only once work has passed a second."""
+
+import sys
+from typing import Any
+
+
+class _Silent:
+    def update(self, n: float = 1) -> None:
+        pass
+
+    def __enter__(self) -> "_Silent":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def bar(description: str, total: int | None, show: bool) -> Any:
+    """A context manager with ``update(n)``. It draws in a terminal or a notebook, never in a log."""
+    if not show or not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
+        return _Silent()
+    # tqdm.auto warns in notebooks that lack ipywidgets; the plain bar works in all of them.
+    from tqdm import tqdm
+
+    return tqdm(desc=description, total=total, delay=1, leave=False)

@@ -1,0 +1,27 @@
+"""The classes that a saved model may contain."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, dataclass_transform
+
+T = TypeVar("T")
+
+RECORDS: dict[str, type] = {}
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def record(cls: type[T]) -> type[T]:
+    """Make a frozen dataclass that ``save`` writes field by field.
+
+    Fields hold None, bool, int, float, str, numeric arrays, other records, and tuples or
+    string-keyed dicts of these. The class's name and fields are part of the saved format.
+    """
+    RECORDS[cls.__name__] = cls
+    return dataclass(frozen=True, eq=False)(cls)
+
+
+@record
+class Borrowed:
+    """The caller's own function or network. A file holds only its name, and ``load`` asks for it."""
+
+    name: str
+    value: Any
