@@ -1,0 +1,31 @@
+"""Bayesian regression on tables and images, with odds ratios you can report."""
+
+from importlib.metadata import version
+
+from semireg import datasets
+from semireg.api import fit, load
+from semireg.errors import SemiregError, SemiregWarning
+from semireg.methods import MCMC, MLE, TMVI, EvidenceARD, GaussVI
+from semireg.methods.toolchain import install_stan
+from semireg.result import Fit
+from semireg.terms.prior import Normal
+from semireg.vision.cache import clear_cache
+
+__version__ = version("semireg")
+
+__all__ = [
+    "MCMC",
+    "MLE",
+    "TMVI",
+    "EvidenceARD",
+    "Fit",
+    "GaussVI",
+    "Normal",
+    "SemiregError",
+    "SemiregWarning",
+    "clear_cache",
+    "datasets",
+    "fit",
+    "install_stan",
+    "load",
+]

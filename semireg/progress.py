@@ -15,9 +15,14 @@ class _Silent:
         pass
 
 
+def visible(show: bool) -> bool:
+    """Bars are drawn in a terminal or a notebook, never in a log."""
+    return show and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))
+
+
 def bar(description: str, total: int | None, show: bool) -> Any:
-    """A context manager with ``update(n)``. It draws in a terminal or a notebook, never in a log."""
-    if not show or not ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())):
+    """A context manager with ``update(n)``."""
+    if not visible(show):
         return _Silent()
     # tqdm.auto warns in notebooks that lack ipywidgets; the plain bar works in all of them.
     from tqdm import tqdm

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from semireg.arrays import Array, Tensor
+from semireg.arrays import Array, Tensor, namespace
 from semireg.errors import SemiregError
 from semireg.table import Table
 
@@ -29,6 +29,7 @@ class Family(ABC):
     name: ClassVar[str]
     link: ClassVar[str]
     ratio: ClassVar[str | None] = None  # what an exponentiated coefficient is called
+    parameters: ClassVar[tuple[str, ...]] = ()  # the positive parameters beside the link scale
     nodes: ClassVar[int] = 15  # quadrature points that integrate out a random intercept
     least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD
 
@@ -37,6 +38,16 @@ class Family(ABC):
         """The family for this outcome column."""
         refuse_event(cls.name, event)
         return cls()
+
+    @property
+    def n_aux(self) -> int:
+        """The number of auxiliary parameters."""
+        return len(self.parameters)
+
+    @property
+    def classes(self) -> int:
+        """How many numbers make up a prediction."""
+        return 1
 
     @abstractmethod
     def encode(self, table: Table, column: str) -> Array:
@@ -61,12 +72,12 @@ class Family(ABC):
         return 1.0
 
     def start(self, y: Array, offset: Array) -> Array:
-        """Rough values of the auxiliary parameters; also the scales of their half-t priors."""
-        return np.empty(0)
+        """Rough values of the auxiliary parameters."""
+        return np.zeros(self.n_aux)
 
     def scales(self, aux: Array, intercept: Array) -> dict[str, Array]:
         """The parameters that ``Fit.scales`` shows, for each draw."""
-        return {}
+        return dict(zip(self.parameters, np.exp(aux), strict=True))
 
     def mean(self, eta: Array, aux: Array, spread: Array | None = None) -> Array:
         """The expected outcome, averaged over a normal intercept with SD ``spread`` (draws,)."""
@@ -76,14 +87,16 @@ class Family(ABC):
         step = max(min(0.8, 1.2 / (float(spread.max()) + 1e-9)), 0.05)
         points = np.arange(-np.ceil(6 / step), np.ceil(6 / step) + 1) * step
         weights = np.exp(-(points**2) / 2)
-        total = sum(w * self._conditional_mean(eta + z * spread, aux) for z, w in zip(points, weights, strict=True))
+        total = sum(
+            w * self._conditional_mean(eta + z * spread, aux) for z, w in zip(points, weights, strict=True)
+        )
         return total / weights.sum()
 
     def _conditional_mean(self, eta: Array, aux: Array) -> Array:
         return self.inverse_link(eta)
 
-    def outcome_quantile(self, probability: float, eta: Array, aux: Array, spread: Array | None) -> Array:
-        """A quantile of a new outcome for each row, over all the draws."""
+    def outcome_quantile(self, probability: float, eta: Array, sd: Array, aux: Array, aux_sd: Array) -> Array:
+        """A quantile of a new outcome for each row, whose link scale is N(eta, sd^2)."""
         raise SemiregError(
             f"interval='prediction' is for Gaussian and count outcomes, not {self.name}. Use interval=True."
         )
@@ -96,3 +109,18 @@ class Family(ABC):
 def refuse_event(family: str, event: Any) -> None:
     if event is not None:
         raise SemiregError(f"event={event!r} applies to family='bernoulli', not to {family!r}. Leave it out.")
+
+
+def logistic(t: Tensor) -> tuple[Tensor, Tensor]:
+    """``log(1 + exp(t))`` and its derivative, from one exponential that cannot overflow in float32."""
+    xp = namespace(t)
+    capped = t.clip(max=80.0)
+    u = xp.exp(capped)
+    softplus = xp.log1p(u)
+    softplus += t - capped
+    return softplus, u / (1 + u)
+
+
+def logistic_slope(t: Tensor) -> Tensor:
+    u = namespace(t).exp(-abs(t))
+    return u / (1 + u) ** 2

@@ -16,6 +16,10 @@ class Call:
     arguments: tuple[Expression, ...]
     options: dict[str, Any]
 
+    @property
+    def expressions(self) -> list[Expression]:
+        return [*self.arguments, *(v for v in self.options.values() if isinstance(v, Expression))]
+
     def settings(self, **defaults: Any) -> dict[str, Any]:
         """The options over their defaults."""
         for name in self.options:

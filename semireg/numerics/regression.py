@@ -42,6 +42,7 @@ class Regression:
     blocks: tuple[Block, ...]
     mixing: Array
     centre: Array
+    start: Array  # linear weights that fit a constant
     unit: float
     group: Array | None = None
 

@@ -1,0 +1,14 @@
+"""The terms that learn columns, by their function's name, in the order in which they learn."""
+
+from collections.abc import Callable
+
+from semireg.language.call import Call
+from semireg.table import Table
+from semireg.terms import cnn, mlp, smooth
+from semireg.terms.base import Learner
+
+LEARNERS: dict[str, Callable[[Call, Table, bool], Learner]] = {
+    "s": smooth.prepare,
+    "mlp": mlp.prepare,
+    "cnn": cnn.prepare,
+}

@@ -14,11 +14,13 @@ class Columns:
 
     Shapes: ``values`` is (rows, weights), ``offset`` (rows,). For an ensemble, ``values`` is the
     mean of ``members``, (members, rows, weights), whose disagreement widens prediction intervals.
+    ``novelty`` scores each row's inputs against the training rows; above 1 is flagged.
     """
 
     values: Array
     offset: Array | float = 0.0
     members: Array | None = None
+    novelty: Array | None = None
 
 
 @dataclass(frozen=True)

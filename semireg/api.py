@@ -1,0 +1,109 @@
+"""``fit`` and ``load``."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from semireg.arrays import torch_device
+from semireg.errors import SemiregError, check_choice, check_count, check_flag, warn
+from semireg.families import FAMILIES
+from semireg.fitting import Options, fit_model
+from semireg.language.formula import Formula, read_formula
+from semireg.methods import METHODS
+from semireg.methods.base import Method, Run
+from semireg.report import storage
+from semireg.result import Fit
+from semireg.rows import MISSING
+from semireg.source import Source
+
+
+def fit(
+    formula: str | Formula,
+    data: Any,
+    method: str | Method = "tmvi",
+    *,
+    family: str = "bernoulli",
+    event: Any = None,
+    prior: Any = None,
+    groups: str | None = None,
+    missing: str = "drop",
+    device: Any = None,
+    seed: int = 0,
+    progress: bool = True,
+    n_jobs: int | None = None,
+) -> Fit:
+    """Fit a regression on tabular and image terms.
+
+    Args:
+        formula: Such as ``"malignant ~ age + cnn(image)"``.
+        data: A pandas or polars frame, or a dict of columns. It is never modified.
+        method: ``"tmvi"``, ``"gauss_vi"``, ``"evidence_ard"``, ``"mcmc"`` or ``"mle"``, or a settings
+            object such as ``TMVI(meanfield=True)``.
+        family: ``"bernoulli"``, ``"ordinal"``, ``"gaussian"``, ``"poisson"`` or ``"negbinomial"``.
+        event: The value of a binary outcome that is modelled, where that is not evident.
+        prior: A ``Normal`` for every linear coefficient, in the units of the columns as typed, or a
+            dict from coefficient or term name to ``Normal``. The default is weakly informative.
+        groups: A column that names the patient or lesion. No internal split separates its rows, and
+            intervals are cluster-robust.
+        missing: ``"drop"`` incomplete rows, ``"raise"`` an error, or ``"impute"`` predictors with their
+            median or most frequent level.
+        device: A torch device. None takes a GPU when there is one and it pays.
+        seed: The same seed gives the same fit on the same machine.
+        progress: Show a progress bar once work passes about a second.
+        n_jobs: Workers for ensemble members, restarts and chains, as in joblib.
+
+    Raises:
+        SemiregError: For a mistake in the formula, the data or the options.
+    """
+    check_choice("family", family, FAMILIES)
+    check_choice("missing", missing, MISSING)
+    check_count("seed", seed, 0, 2**32 - 1)
+    check_flag("progress", progress)
+    if n_jobs is not None:
+        check_count("n_jobs", n_jobs or False, -1024, 1024)
+    if device is not None and str(device) != "cpu":
+        torch_device(device)
+    source = Source(data)
+    options = Options(resolve_method(method), FAMILIES[family], event, prior, groups, missing)
+    fitted, training = fit_model(
+        parse(formula, source, groups), source, options, Run(int(seed), device, progress, n_jobs)
+    )
+    for message in fitted.details.warnings:
+        warn(message)
+    return Fit(fitted, training)
+
+
+def load(path: str | os.PathLike[str], provide: Mapping[str, Any] | None = None) -> Fit:
+    """Read a model that ``Fit.save`` wrote. Nothing in the file is run as code.
+
+    Args:
+        path: The file.
+        provide: The caller's own functions and networks that the formula used, by their names there.
+    """
+    return Fit(storage.load(path, provide or {}))
+
+
+def resolve_method(method: Any) -> Method:
+    if isinstance(method, Method):
+        return method
+    if isinstance(method, type) and method in METHODS.values():
+        return method()
+    check_choice("method", method, METHODS)
+    return METHODS[method]()
+
+
+def parse(formula: str | Formula, source: Source, groups: str | None) -> Formula:
+    """Read the formula in the scope of the nearest caller outside this package.
+
+    Workflows do this once and pass the result to ``fit``, also in other processes.
+    """
+    if not (groups is None or isinstance(groups, str)):
+        raise SemiregError(f"groups must be the name of a column, not {type(groups).__name__}.")
+    if isinstance(formula, Formula):
+        return formula
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "semireg":
+        frame = frame.f_back
+    scope = {**frame.f_globals, **frame.f_locals}
+    return read_formula(formula, dict.fromkeys(source.names), scope, [groups] if groups else [])

@@ -1,0 +1,212 @@
+"""Predictions and their intervals."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg.arrays import Array, chunks
+from semireg.errors import SemiregError, check_choice, check_flag, warn
+from semireg.families.ordinal import Ordinal
+from semireg.model import Design
+from semireg.numerics.merging import distinct
+from semireg.numerics.posterior import quantiles
+from semireg.report import novelty
+from semireg.report.coefficients import limits
+from semireg.report.details import Fitted, Training
+from semireg.schema import read_new
+from semireg.table import Table
+
+BATCH = 32_768
+
+
+@dataclass(frozen=True)
+class Request:
+    """``probabilities`` are the quantiles wanted: of a new outcome if ``outcome``, else of the prediction."""
+
+    probabilities: list[float]
+    linear: bool = False
+    outcome: bool = False
+
+
+def predict(
+    fitted: Fitted,
+    training: Training | None,
+    data: Any,
+    interval: Any,
+    alpha: float,
+    which: str,
+    conditional: bool,
+) -> Any:
+    check_choice("which", which, ("mean", "linear"))
+    check_flag("conditional", conditional)
+    if not (isinstance(interval, bool | str) and interval in (True, False, "prediction")):
+        raise SemiregError(f"interval must be True, False or 'prediction', not {interval!r}.")
+    request = Request(limits(alpha) if interval else [], which == "linear", interval == "prediction")
+    if request.linear and request.outcome:
+        raise SemiregError(
+            "interval='prediction' covers a new outcome, which has no link scale. Leave which= out."
+        )
+    conditional = conditional and bool(fitted.model.groupings)
+    if conditional and fitted.group_effects is None:
+        raise SemiregError(
+            "this model was saved without its groups' effects. Save it with save(path, groups=True)."
+        )
+    if data is None:
+        training = needs_rows(training)
+        codes = training.group_codes if conditional else None
+        return _label(fitted, summarise(fitted, training.design, codes, request), training.index, request)
+    table = read_new(fitted.model.variables, data)
+    codes = _group_codes(fitted, data) if conditional else None
+    classes = 1 if request.linear else fitted.model.family.classes
+    result, scores = (
+        np.full((table.size, 1 + len(request.probabilities), classes), np.nan),
+        np.full(table.size, np.nan),
+    )
+    for rows, part, design in batches(fitted, table):
+        result[rows] = summarise(fitted, design, None if codes is None else codes[rows], request)
+        scores[rows] = novelty.scores(fitted, part, design)
+    novelty.warn_if_unfamiliar(fitted, table, scores)
+    return _label(fitted, result, table.index, request)
+
+
+def needs_rows(training: Training | None) -> Training:
+    if training is None:
+        raise SemiregError("a loaded model holds no training rows. Pass the data to use.")
+    return training
+
+
+def batches(fitted: Fitted, table: Table) -> Iterator[tuple[Any, Table, Design]]:
+    """The complete rows, a batch at a time: their places, their table and their design."""
+    complete = table.complete()
+    places = None if complete.all() else np.flatnonzero(complete)
+    for part in chunks(int(complete.sum()), min(BATCH, 2**23 // fitted.model.width)):
+        rows = part if places is None else places[part]
+        yield rows, (batch := table.take(rows)), fitted.model.design(batch, fitted.posterior)
+
+
+def summarise(fitted: Fitted, design: Design, codes: Array | None, request: Request) -> Array:
+    """The mean and then each quantile: (rows, statistics, classes). ``codes`` name the rows' known groups."""
+    model, posterior, family = fitted.model, fitted.posterior, fitted.model.family
+    if request.outcome:
+        return _new_outcome(fitted, design, codes, request)
+    is_ordinal = isinstance(family, Ordinal)
+    averaged = bool(model.groupings) and family.link != "identity"
+    if codes is not None or (not request.linear and (is_ordinal or averaged)):
+        return _through_draws(fitted, design, codes, request)
+    values = design.values - _cutpoint_row(fitted) if is_ordinal else design.values
+    link = None if request.linear or family.link == "identity" else family.inverse_link
+    return posterior.summarise(values, request.probabilities, design.offset, link, design.disagreement)[
+        ..., None
+    ]
+
+
+def _cutpoint_row(fitted: Fitted) -> Array:
+    """An ordinal model's link scale leaves out the intercept, which stands for a cutpoint."""
+    row = fitted.model.linear.to_user[0] * isinstance(fitted.model.family, Ordinal)
+    return np.pad(row, (0, fitted.model.width - len(row)))
+
+
+def _through_draws(fitted: Fitted, design: Design, codes: Array | None, request: Request) -> Array:
+    """For predictions that depend on more than each row's place on the link scale."""
+    model, posterior = fitted.model, fitted.posterior
+    keys = [design.offset, design.disagreement, *([] if codes is None else codes.T)]
+    first, kind = distinct(design.values, *keys) or (slice(None), slice(None))
+    design, codes = design[first], None if codes is None else codes[first]
+    values = design.values - _cutpoint_row(fitted) if request.linear else design.values
+    aux, group_sds = model.aux(posterior.draws), model.group_sds(posterior.draws, posterior.block_sds)
+    unknown = np.ones((len(values), len(group_sds)), bool) if codes is None else codes < 0
+    result = np.empty(
+        (len(values), 1 + len(request.probabilities), 1 if request.linear else model.family.classes)
+    )
+    for pattern in np.unique(unknown, axis=0) if len(group_sds) else [np.zeros(0, bool)]:
+        spread = np.sqrt(pattern @ group_sds**2) if pattern.any() else None
+
+        def expected(eta: Array, aux: Array, spread: Array | None) -> Array:
+            found = eta if request.linear else model.family.mean(eta, aux, spread)
+            return found.reshape(-1, *eta.shape).swapaxes(0, 1)  # rows, classes, draws
+
+        alike = np.flatnonzero((unknown == pattern).all(1))
+        at_estimate = posterior.df is not None
+        for rows in (
+            alike[part]
+            for part in chunks(len(alike), 8 if request.probabilities or not at_estimate else 4096)
+        ):
+            centre = design.offset[rows] + values[rows] @ posterior.mean[: model.width]
+            shift: Any = design.offset[rows, None]
+            if codes is not None and fitted.group_effects:
+                own, own_draws = fitted.group_effects.draws(posterior, codes[rows])
+                centre, shift = centre + own, shift + own_draws
+            if at_estimate:
+                point = posterior.mean[None]
+                sd = (
+                    None
+                    if spread is None
+                    else np.sqrt(pattern @ model.group_sds(point, posterior.block_sds) ** 2)
+                )
+                result[rows, 0] = expected(centre[:, None], model.aux(point), sd)[..., 0]
+                if not request.probabilities:
+                    continue
+            eta = values[rows] @ posterior.draws[:, : model.width].T + shift
+            found = expected(eta, aux, spread)
+            if not at_estimate:
+                result[rows, 0] = found.mean(-1)
+            if request.probabilities:
+                if design.disagreement.any():
+                    found = expected(
+                        eta + np.outer(design.disagreement[rows], posterior.noise[::-1]), aux, spread
+                    )
+                result[rows, 1:] = quantiles(found, request.probabilities).swapaxes(1, 2)
+    return result[kind]
+
+
+def _new_outcome(fitted: Fitted, design: Design, codes: Array | None, request: Request) -> Array:
+    model, posterior = fitted.model, fitted.posterior
+    centre = design.offset + design.values @ posterior.mean[: model.width]
+    variance = posterior.sd(design.values) ** 2
+    group_variances = (model.group_sds(posterior.draws, posterior.block_sds) ** 2).mean(1)
+    if codes is None or fitted.group_effects is None:
+        variance += group_variances.sum()
+    else:
+        for rows in chunks(len(centre), 64):
+            own, own_draws = fitted.group_effects.draws(posterior, codes[rows])
+            centre[rows] += own
+            variance[rows] = (design.values[rows] @ posterior.draws[:, : model.width].T + own_draws).var(1)
+        variance += (codes < 0) @ group_variances
+    sd = np.sqrt(variance + design.disagreement**2)
+    aux, aux_variance = model.aux(np.stack([posterior.mean, posterior.covariance.diagonal()])).T
+    bounds = [
+        model.family.outcome_quantile(p, centre, sd, aux, np.sqrt(aux_variance))
+        for p in request.probabilities
+    ]
+    mean = summarise(fitted, design, codes, replace(request, probabilities=[], outcome=False))
+    return np.concatenate([mean, np.column_stack(bounds)[..., None]], axis=1)
+
+
+def _group_codes(fitted: Fitted, data: Any) -> Array:
+    assert fitted.group_effects is not None
+    codes = fitted.group_effects.codes(fitted.model.groupings, data)
+    if len(codes) and (codes < 0).all():
+        warn(
+            "none of these rows is in a group that the model was fitted on, so all are predicted as new groups."
+        )
+    return codes
+
+
+def _label(fitted: Fitted, result: Array, index: pd.Index, request: Request) -> Any:
+    family, statistics = fitted.model.family, ["mean", "lower", "upper"][: result.shape[1]]
+    if isinstance(family, Ordinal) and not request.linear:
+        columns = (
+            pd.MultiIndex.from_product([statistics, family.labels])
+            if request.probabilities
+            else family.labels
+        )
+        return pd.DataFrame(result.reshape(len(index), len(columns)), index, columns)
+    if request.probabilities:
+        return pd.DataFrame(result[..., 0], index, _STATISTICS.copy(), copy=False)
+    return pd.Series(result[:, 0, 0], index, name="mean", copy=False)
+
+
+_STATISTICS = pd.Index(["mean", "lower", "upper"])

@@ -1,0 +1,231 @@
+"""``Fit``: the handle on a fitted model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg.errors import SemiregError, check_flag
+from semireg.report import coefficients, effects, export, novelty, prediction, storage
+from semireg.report.details import Fitted, Training
+from semireg.report.summary import Summary, summary
+from semireg.schema import read_new
+
+
+class Fit:
+    """A fitted model, from ``semireg.fit`` or ``semireg.load``."""
+
+    def __init__(self, fitted: Fitted, training: Training | None = None) -> None:
+        self._fitted, self._training = fitted, training
+
+    def __repr__(self) -> str:
+        return f"<semireg.Fit {self.formula!r}: {self.family}, {self.method}, {self.nobs:,} rows>"
+
+    @property
+    def formula(self) -> str:
+        return self._fitted.model.formula
+
+    @property
+    def family(self) -> str:
+        return self._fitted.model.family.name
+
+    @property
+    def method(self) -> str:
+        return self._fitted.details.method
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return self._fitted.details.nobs
+
+    @property
+    def converged(self) -> bool:
+        return self._fitted.details.converged
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """The method's own figures, such as ``khat``, ``rhat``, ``ess`` or ``log_evidence``."""
+        return dict(self._fitted.details.diagnostics)
+
+    @property
+    def params(self) -> pd.Series:
+        """The linear coefficients in the user's units: posterior means, or estimates under ``mle``."""
+        return coefficients.estimates(self._fitted, [])["mean"].rename(None)
+
+    @property
+    def bse(self) -> pd.Series:
+        """Their posterior SDs, or standard errors under ``mle``. NaN for a pruned input."""
+        return coefficients.estimates(self._fitted, [])["sd"].rename(None)
+
+    @property
+    def scales(self) -> pd.Series:
+        """The other parameters: ``sigma``, ``dispersion``, ``sd(group)`` and ordinal cutpoints."""
+        return coefficients.scales(self._fitted)
+
+    @cached_property
+    def fittedvalues(self) -> Any:
+        """``predict()`` on the rows used. For a ``cnn()`` they come from nets that did not train on the row."""
+        return self.predict()
+
+    @property
+    def llf(self) -> float:
+        """The maximised log-likelihood, under ``mle``."""
+        return self._likelihood_figure("llf")
+
+    @property
+    def aic(self) -> float:
+        """Under ``mle``. Penalised terms count by their effective degrees of freedom."""
+        return self._likelihood_figure("aic")
+
+    @property
+    def bic(self) -> float:
+        """Under ``mle``."""
+        return self._likelihood_figure("bic")
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided Wald p-values, under ``mle``."""
+        self._likelihood_figure("llf")
+        return coefficients.p_values(self._fitted)
+
+    def _likelihood_figure(self, name: str) -> float:
+        if self.method != "mle":
+            raise _OnlyForMLE(
+                f"llf, aic, bic and pvalues need method='mle', not {self.method!r}. See conf_int()."
+            )
+        return self.diagnostics[name]
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Equal-tailed intervals of the coefficients, in columns 0 and 1."""
+        return (
+            coefficients.estimates(self._fitted, coefficients.limits(alpha))
+            .iloc[:, 2:]
+            .set_axis([0, 1], axis=1)
+        )
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of the coefficients."""
+        return coefficients.covariance(self._fitted)
+
+    def draws(self) -> pd.DataFrame:
+        """Posterior draws of the coefficients and of ``scales``, one row each."""
+        return pd.concat(
+            [coefficients.coefficient_draws(self._fitted), coefficients.scale_draws(self._fitted)], axis=1
+        )
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The model, its coefficients and diagnostics, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        return summary(self._fitted, alpha)
+
+    def odds_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
+        """Columns ``odds_ratio`` (the median), ``lower`` and ``upper``; also ``pruned`` if ARD pruned any.
+
+        Args:
+            alpha: One minus the intervals' level.
+            per: The unit, as ``{"age": 10}``, or ``"sd"`` for every numeric column.
+            kind: ``"hdi"`` gives the mode and the highest-density interval instead.
+        """
+        return coefficients.ratios(self._fitted, "odds_ratio", alpha, per, kind)
+
+    def rate_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
+        """As ``odds_ratios``, for count families, with the column ``rate_ratio``."""
+        return coefficients.ratios(self._fitted, "rate_ratio", alpha, per, kind)
+
+    def curve(
+        self,
+        column: str,
+        reference: float | None = None,
+        values: Any = None,
+        at: Mapping[str, Any] | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """The odds ratio of each value of a numeric predictor against ``reference``, with its band.
+
+        The first column is ``odds_ratio``, ``rate_ratio`` or ``difference``, as suits the family. Predictors
+        that interact with ``column`` appear as further columns: there is a curve for each of their levels,
+        and numbers are held at their mean, unless ``at`` gives a value.
+
+        Args:
+            column: The predictor.
+            reference: By default, its training mean.
+            values: By default, 100 points across its training range.
+            at: Values for other predictors.
+            alpha: One minus the band's level.
+        """
+        found, name = (
+            effects.curve(self._fitted, column, reference, values, at, alpha),
+            self._fitted.model.family.ratio,
+        )
+        if name:
+            found[["effect", "lower", "upper"]] = np.exp(found[["effect", "lower", "upper"]].clip(upper=700))
+        return found.rename(columns={"effect": name or "difference"})
+
+    def predict(
+        self,
+        data: Any = None,
+        interval: bool | str = False,
+        alpha: float = 0.05,
+        which: str = "mean",
+        conditional: bool = False,
+    ) -> Any:
+        """One prediction for each row of ``data``, on its index; NaN where a predictor is missing.
+
+        A Series, or with ``interval`` a DataFrame with ``mean``, ``lower`` and ``upper``. An ordinal model
+        gives a column for each class, under each of those three.
+
+        Args:
+            data: New rows, or None for the rows used in fitting.
+            interval: True for the uncertainty of the prediction; ``"prediction"`` to cover a new
+                Gaussian or count outcome.
+            alpha: One minus the intervals' level.
+            which: ``"linear"`` for the link scale.
+            conditional: Use the random intercepts of groups seen in fitting. Others are averaged over.
+        """
+        return prediction.predict(self._fitted, self._training, data, interval, alpha, which, conditional)
+
+    def effects(self, data: Any, alpha: float = 0.05) -> pd.DataFrame:
+        """Each term's part of the link scale, with ``mean``, ``lower``, ``upper`` and ``iqr`` under its name.
+
+        Terms are measured from their training mean, and their means add up to ``predict(which="linear")``.
+        """
+        return effects.effects(self._fitted, data, alpha)
+
+    def group_effects(self) -> pd.DataFrame:
+        """The ``mean`` and ``sd`` of each group's random intercept."""
+        if self._fitted.group_effects is None:
+            raise SemiregError("this model has no (1 | group) term, or was saved without groups=True.")
+        return self._fitted.group_effects.table(self._fitted.model.groupings, self._fitted.posterior)
+
+    def relevance(self) -> pd.DataFrame:
+        """After ``evidence_ard``: each input's ``alpha``, ``gamma``, ``rank`` and ``pruned``, most relevant first."""
+        return coefficients.relevance(self._fitted)
+
+    def novelty(self, data: Any) -> pd.DataFrame:
+        """A ``score`` for how unlike the training data each row is, and a ``flag`` where it is above 1."""
+        table = read_new(self._fitted.model.variables, data)
+        scores = np.full(table.size, np.nan)
+        for rows, part, design in prediction.batches(self._fitted, table):
+            scores[rows] = novelty.scores(self._fitted, part, design)
+        return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
+
+    def to_arviz(self, log_likelihood: bool | None = None) -> Any:
+        """The draws as the installed ArviZ takes them.
+
+        Args:
+            log_likelihood: Include each training row's, which ``az.loo`` needs. By default it is included
+                where it takes under 200 MB.
+        """
+        return export.to_arviz(self._fitted, self._training, log_likelihood)
+
+    def save(self, path: str | os.PathLike[str], groups: bool = False) -> None:
+        """Write the model to one file, without its training rows. ``groups=True`` adds each group's label and effect."""
+        check_flag("groups", groups)
+        storage.save(self._fitted if groups else replace(self._fitted, group_effects=None), path)
+
+
+class _OnlyForMLE(SemiregError, AttributeError):
+    """Also an AttributeError, so that ``hasattr`` works."""

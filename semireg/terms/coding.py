@@ -1,0 +1,164 @@
+"""Factors as columns of numbers: contrasts for categories, and products for interactions."""
+
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.transforms import TRANSFORMS
+
+from semireg import cells
+from semireg.arrays import Array
+from semireg.errors import SemiregError, listing
+from semireg.language.expression import Expression
+from semireg.language.factors import Factor
+from semireg.records import record
+from semireg.schema import conform, match
+from semireg.table import Levels, Table, Values
+
+MAX_COLUMNS = 2_000
+MAX_CELLS = 1_000_000_000
+
+
+def check_width(what: str, rows: int, columns: int) -> None:
+    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+        raise SemiregError(
+            f"{what} would need {columns:,} columns of {rows:,} rows; the limits are {MAX_COLUMNS:,} columns and "
+            f"{MAX_CELLS:,} cells. Merge levels or drop terms; for patients or centres, write (1 | group)."
+        )
+
+
+@record
+class Coded:
+    """A factor. If categorical, ``coding`` has a row for each of its ``levels``."""
+
+    expression: Expression
+    names: tuple[str, ...]
+    levels: tuple[str, ...] = ()
+    coding: Array | None = None
+
+    def encode(self, values: Values, index: pd.Index) -> Array:
+        """The factor's ``values`` as (rows, names)."""
+        if self.coding is not None:
+            return self.coding[self.codes(values, index)]
+        if isinstance(values, Levels):
+            values = cells.levels_to_numbers(self.expression.label, values.in_use(), index)
+        return values.reshape(len(values), len(self.names))
+
+    def codes(self, values: Values, index: pd.Index) -> Array:
+        label = self.expression.label
+        levels = values if isinstance(values, Levels) else cells.to_levels(label, pd.Series(values))
+        return conform(label, levels, self.levels, index).codes
+
+    def columns(self, table: Table) -> Array:
+        return self.encode(self.expression.evaluate(table), table.index)
+
+
+class Evaluated:
+    """A factor on the training rows, ready to be coded in full or against its reference level."""
+
+    def __init__(self, factor: Factor, table: Table) -> None:
+        self.label, self._options = factor.label, factor.coding or {}
+        self.expression = factor.expression.freeze(table)
+        self.values = self.expression.evaluate(table)
+        self.levels = self._levels(self.values.in_use(), table) if isinstance(self.values, Levels) else ()
+
+    def _levels(self, found: Levels, table: Table) -> tuple[str, ...]:
+        count = len(found.names)
+        if count == 1:
+            raise SemiregError(
+                f"{self.label} is {found.names[0]!r} in every row used. Remove it from the formula."
+            )
+        if count >= 10 and 2 * count > table.size:
+            raise SemiregError(
+                f"{self.label} has {count:,} different values in {table.size:,} rows ({listing(found.names, 3)}), so it "
+                "looks like an identifier. Remove it, pass it as groups=, or write cnn(...) if these are image paths."
+            )
+        check_width(self.label, table.size, count)
+        if "levels" not in self._options:
+            return found.names
+        given = self._options["levels"]
+        wanted = tuple(dict.fromkeys(map(cells.label, given))) if pd.api.types.is_list_like(given) else ()
+        place = match(found, wanted)
+        if -1 in place:
+            raise SemiregError(f"levels= in {self.label} must list every value: {listing(found.names, 20)}.")
+        return tuple(found.names[i] for i in np.argsort(place))
+
+    def coded(self, reduced: bool) -> Coded:
+        if not self.levels:
+            shape = np.shape(self.values)  # type: ignore[arg-type]
+            names = [self.label] if len(shape) == 1 else [f"{self.label}[{i + 1}]" for i in range(shape[1])]
+            return Coded(self.expression, tuple(names))
+        try:
+            contrasts, levels = self._contrasts(), list(self.levels)
+            coding = np.asarray(contrasts.get_coding_matrix(levels, reduced), float)
+            form, fields = (
+                contrasts.get_factor_format(levels, reduced),
+                contrasts.get_coding_column_names(levels, reduced),
+            )
+        except (AttributeError, TypeError, ValueError) as error:
+            raise SemiregError(
+                f"the contrasts in {self.label} do not fit its levels ({listing(self.levels, 20)}): {error}"
+            ) from error
+        if not np.isfinite(coding).all():
+            raise SemiregError(f"the contrasts in {self.label} must be finite numbers.")
+        names = [form.format(name=self.label, field=field) for field in fields]
+        return Coded(self.expression, tuple(names), self.levels, coding)
+
+    def _contrasts(self) -> Any:
+        name, arguments, options = self._options.get("contrasts", ("Treatment", [], {}))
+        make: Any = getattr(TRANSFORMS["contr"], name[6:]) if name.startswith("contr.") else TRANSFORMS[name]
+        if name in ("Treatment", "contr.treatment", "contr.SAS") and (arguments or options):
+            (reference,) = [*arguments, *options.values()]
+            (place,) = match(Levels(np.zeros(1, int), (cells.label(reference),)), self.levels)
+            if place < 0:
+                raise ValueError(f"there is no level {reference!r}")
+            return make(self.levels[place])
+        return make(*arguments, **options)
+
+
+def full_rank_codings(term: list[Evaluated], spanned: set[frozenset[str]]) -> list[list[Coded]]:
+    """The products that add to the design what ``term`` spans and earlier terms do not; updates ``spanned``.
+
+    Each subset of the term's categorical factors, all coded against their reference, is one piece of its
+    span. Two pieces that differ by one factor merge into one with that factor coded in full.
+    """
+    numeric = frozenset(factor.label for factor in term if not factor.levels)
+    categorical = [factor.label for factor in term if factor.levels]
+    pieces: list[dict[str, bool]] = []
+    for count in range(len(categorical) + 1):
+        for subset in combinations(categorical, count):
+            if numeric | set(subset) not in spanned:
+                spanned.add(numeric | set(subset))
+                pieces.append(dict.fromkeys(subset, True))
+    while pair := _mergeable(pieces):
+        short, long, extra = pair
+        pieces.remove(short)
+        long[extra] = False
+    return [
+        [f.coded(piece.get(f.label, False)) for f in term if f.label in piece or not f.levels]
+        for piece in pieces
+    ]
+
+
+def _mergeable(pieces: list[dict[str, bool]]) -> tuple[dict[str, bool], dict[str, bool], str] | None:
+    for short, long in combinations(pieces, 2):
+        if len(long) == len(short) + 1 and short.items() <= long.items():
+            (extra,) = long.keys() - short.keys()
+            if long[extra]:
+                return short, long, extra
+    return None
+
+
+def product_names(factors: tuple[Coded, ...]) -> list[str]:
+    """The first factor varies fastest, as in statsmodels."""
+    if not factors:
+        return ["Intercept"]
+    return [":".join(reversed(parts)) for parts in product(*(factor.names for factor in reversed(factors)))]
+
+
+def product_columns(parts: list[Array], rows: int) -> Array:
+    result = parts[0] if parts else np.ones((rows, 1))
+    for part in parts[1:]:
+        result = (part[:, :, None] * result[:, None, :]).reshape(rows, part.shape[1] * result.shape[1])
+    return result

@@ -1,0 +1,30 @@
+"""``offset(x)``: a column whose coefficient is 1."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from semireg.language.call import Call
+from semireg.language.expression import Expression
+from semireg.numerics.regression import Block
+from semireg.records import record
+from semireg.table import Table
+from semireg.terms.base import Columns
+
+
+@record
+class Offset:
+    kind: ClassVar[str] = "offset"
+    covers: ClassVar[str] = "fixed at 1"
+    blocks: ClassVar[tuple[Block, ...]] = ()
+
+    label: str
+    expression: Expression
+
+    def columns(self, table: Table) -> Columns:
+        return Columns(np.empty((table.size, 0)), self.expression.numbers(table))
+
+
+def learn_offset(call: Call, table: Table) -> Offset:
+    call.settings()
+    return Offset(call.label, call.only_argument().freeze(table))

@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = os.environ.get("SEMIREG_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set SEMIREG_DATA to the folder of real data to run this test")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SEMIREG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def isic_table(shared_data):
+    return pd.read_csv(shared_data / "isic2020" / "ISIC_2020_Training_GroundTruth.csv")
+
+
+@pytest.fixture(scope="session")
+def isic(isic_table):
+    """The rows complete in age, sex and site, with torso as the reference site."""
+    data = isic_table.rename(columns={"age_approx": "age", "anatom_site_general_challenge": "site"})
+    data = data.dropna(subset=["age", "sex", "site"])
+    sites = ["torso", *sorted(set(data.site) - {"torso"})]
+    return data.assign(site=pd.Categorical(data.site, sites))
