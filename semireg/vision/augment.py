@@ -1,0 +1,27 @@
+"""Random changes to training images, made on the device. Batches are (rows, height, width, 3)."""
+
+import numpy as np
+import torch
+
+
+def view(images: torch.Tensor, number: int) -> torch.Tensor:
+    """One of the square's eight symmetries; number 0 changes nothing."""
+    images = images.transpose(1, 2) if number & 4 else images
+    axes = [axis for axis in (1, 2) if number & axis]
+    return images.flip(axes) if axes else images
+
+
+def augmented(images: torch.Tensor, kind: str, rng: np.random.Generator) -> torch.Tensor:
+    """Shift the images and, for "dihedral", also flip and turn them.
+
+    Shifts are at most a sixteenth of the side and wrap around, so no pixel is lost. Rows share a
+    draw in parts of 16, since whole-slice copies cost far less than indexing each pixel.
+    """
+    if kind == "none":
+        return images
+    reach = images.shape[1] // 16
+    parts = []
+    for part in images.split(16):
+        turned = view(part, int(rng.integers(8))) if kind == "dihedral" else part
+        parts.append(turned.roll(rng.integers(-reach, reach + 1, 2).tolist(), (1, 2)))
+    return torch.cat(parts)

@@ -1,0 +1,78 @@
+"""What to train for a ``cnn()`` term, and with which settings."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from semireg.errors import SemiregError
+from semireg.vision import backbones
+from semireg.vision.hardware import seeded
+from semireg.vision.networks import Encoder
+from semireg.vision.options import Options
+from semireg.vision.training import Recipe
+
+LARGE_NET = 2_000_000  # parameters; a larger net is taken to be pretrained
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The options, with the encoder that every member starts from and its number of features."""
+
+    options: Options
+    encoder: Encoder
+    features: int
+
+    @classmethod
+    def of(cls, options: Options) -> "Plan":
+        """Fetch the backbone and try it out."""
+        backbone, size = options.backbone, options.size
+        backbones.check(backbone, size)
+        if options.frozen and backbones.is_own(backbone):
+            raise SemiregError(
+                "frozen=True needs a pretrained net. Add one, such as backbone='resnet18', or leave it out."
+            )
+        views = 8 if options.frozen and options.augment == "dihedral" else 1
+        with seeded(0), torch.inference_mode(False):
+            encoder = backbones.encoder(backbone, size, views, pretrained=True)
+            return cls(options, encoder, backbones.probe(encoder, backbone, size))
+
+    @property
+    def large(self) -> bool:
+        """Whether a large pretrained net is fine-tuned, which needs few epochs and a gentle rate."""
+        pretrained = not self.options.frozen and not backbones.is_own(self.options.backbone)
+        return pretrained and sum(weight.numel() for weight in self.encoder.parameters()) > LARGE_NET
+
+    @property
+    def members(self) -> int:
+        if self.options.members is not None:
+            return self.options.members
+        return 1 if self.options.last_layer != "held_out" else 3 if self.large else 5
+
+    def recipe(self, rows: int) -> Recipe:
+        """The settings for a net that trains on this many rows."""
+        options, batch = self.options, 32 if self.large or rows < 400 else 64
+        if options.backbone is None:
+            rate = 1e-2
+        elif not self.large:
+            rate = 1e-3 if options.backbone == backbones.PAPER else 3e-3
+        else:
+            # Without batch norm, as in transformers, larger steps wipe out what the net has learnt.
+            rate = (
+                1e-3 if any(isinstance(layer, nn.BatchNorm2d) for layer in self.encoder.modules()) else 4e-5
+            )
+        # A small study needs a minimum of steps; a very large one needs fewer passes over its rows.
+        usual, steps = (8, 100) if self.large else (30, 200) if options.augment == "dihedral" else (20, 200)
+        epochs = max(usual * min(1, math.sqrt(20_000 / rows)), min(steps / math.ceil(rows / batch), 60), 3)
+        return Recipe(
+            epochs=options.epochs or math.ceil(epochs),
+            batch=batch,
+            rate=rate,
+            # The shallow net for tiny images learns fast enough without it, and would only overfit sooner.
+            orthogonal=options.backbone is None and options.size > 32,
+            augment="none" if options.frozen else options.augment or "none",
+            mixed=options.size > 32 and not options.frozen,  # on tiny images the casts cost what they save
+            patient=options.epochs is not None,
+            keep_last=options.epochs is not None and options.last_layer != "held_out",
+        )
