@@ -1,26 +1,117 @@
-"""How unlike the training images a picture is."""
+"""How unlike the training images a picture is: its depth in a Gaussian mixture of their statistics."""
+
+from dataclasses import replace
 
 import numpy as np
+from scipy.special import logsumexp, softmax, stdtrit
 
 from semireg.arrays import Array, chunks
+from semireg.errors import SemiregError
 from semireg.records import record
+from semireg.vision.appearance import describe
 from semireg.vision.reading import Images
 
-
-def _describe(images: Images) -> Array:
-    parts = [images[rows] for rows in chunks(len(images), 64)]
-    return np.concatenate([np.empty((0, 3)), *(part.mean(axis=(1, 2)) for part in parts)])
+FLAG_RATE = 0.04
+_MOST_ROWS = 4000
+# A set mixes cameras and clinics, which one Gaussian would blur into a shape that holds anything.
+_MOST_COMPONENTS, _ROWS_A_COMPONENT = 8, 400
+# A smaller component would describe a few patients, and not an aggregate.
+_FEWEST_MEMBERS = 50
 
 
 @record
 class ImageProfile:
-    mean: Array
-    spread: Array
+    """Aggregates of the training images' statistics. A score above 1 is a flag."""
+
+    size: int
+    means: Array  # (components, statistics)
+    whitening: Array  # (components, statistics, statistics)
+    heights: Array  # (components,) log densities at the means, scaled to sum to one
+    threshold: float
 
     @classmethod
     def learn(cls, images: Images, groups: Array | None, seed: int) -> "ImageProfile":
-        features = _describe(images[:2000])
-        return cls(features.mean(axis=0), 2.3 * features.std(axis=0) + 1)
+        if len(images) < 2:
+            raise SemiregError("At least two training images are needed; give more rows.")
+        rng = np.random.default_rng(seed)
+        rows = np.sort(rng.permutation(len(images))[:_MOST_ROWS])
+        statistics = describe(images, rows)
+        components = int(np.clip(len(rows) // _ROWS_A_COMPONENT, 1, _MOST_COMPONENTS))
+
+        def mixture(part: Array) -> "ImageProfile":
+            return cls(images.shape[1], *_fit_mixture(part, components), threshold=1.0)
+
+        # A training row lies closer to a mixture that has seen it, or its sibling, than a new row would.
+        units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
+        if units.max() == 0:
+            units = np.arange(len(rows))
+        folds = rng.permutation(units.max() + 1)[units] % (5 if components > 1 else 20)
+        held_out = [
+            mixture(statistics[folds != fold])._distance(statistics[folds == fold])
+            for fold in np.unique(folds)
+        ]
+        return replace(mixture(statistics), threshold=_threshold(np.concatenate(held_out), units.max() + 1))
 
     def score(self, images: Images) -> Array:
-        return np.abs((_describe(images) - self.mean) / self.spread).max(axis=1)
+        if images.shape[1:] != (self.size, self.size, 3):
+            raise SemiregError(
+                f"Expected images of shape {(self.size, self.size, 3)}, not {images.shape[1:]}."
+            )
+        scores = np.empty(len(images))
+        for block in chunks(len(images), 1024):
+            scores[block] = self._distance(describe(images, np.arange(block.start, block.stop)))
+        return scores / self.threshold
+
+    def _distance(self, statistics: Array) -> Array:
+        """The Mahalanobis distance, if there is one component."""
+        depths = _depths(statistics, self.means, self.whitening, self.heights)
+        return np.sqrt(np.maximum(-2 * logsumexp(depths, axis=0), 0))
+
+
+def _depths(x: Array, means: Array, whitening: Array, heights: Array) -> Array:
+    """Each component's log density, (components, rows), up to a shared constant."""
+    squares = [
+        np.square((x - mean) @ matrix).sum(axis=1) for mean, matrix in zip(means, whitening, strict=True)
+    ]
+    return heights[:, None] - np.array(squares) / 2
+
+
+def _fit_mixture(x: Array, components: int) -> tuple[Array, Array, Array]:
+    """A few EM steps, starting from equal slices along the first principal axis."""
+    centred = x - x.mean(axis=0)
+    ranks = np.argsort(np.argsort(centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1]))
+    shares = (ranks * components // len(x) == np.arange(components)[:, None]).astype(float)
+    mixture = _components(x, shares)
+    for _ in range(8 if components > 1 else 0):
+        shares = softmax(_depths(x, *mixture), axis=0)
+        counts = shares.sum(axis=1)
+        mixture = _components(x, shares[counts >= min(_FEWEST_MEMBERS, counts.max())])
+    return mixture
+
+
+def _components(x: Array, shares: Array) -> tuple[Array, Array, Array]:
+    width, variances = x.shape[1], x.var(axis=0)
+    means, whitening, heights = [], [], []
+    for share in shares:
+        count = share.sum()
+        mean = share @ x / count
+        weighted = (x - mean) * np.sqrt(share / count)[:, None]
+        # The ridge stands in for the directions that few rows leave unseen. Its floor keeps a
+        # statistic that never varied, such as hue in grey images, from flagging mere rounding.
+        ridge = 1e-4 + variances * min(0.03 * (width / count) ** 2, 1)
+        root = np.linalg.cholesky(weighted.T @ weighted + np.diag(ridge))
+        means.append(mean)
+        whitening.append(np.linalg.inv(root).T)
+        heights.append(np.log(count) - np.log(root.diagonal()).sum())
+    return np.array(means), np.array(whitening), np.array(heights) - logsumexp(heights)
+
+
+def _threshold(distances: Array, units: int) -> float:
+    """The distance that a new ordinary row exceeds with probability ``FLAG_RATE``."""
+    limit = np.quantile(distances, 1 - FLAG_RATE, method="weibull")
+    if (units + 1) * FLAG_RATE < 1:
+        # Too few patients to reach that far into the tail: use a log-normal prediction limit too.
+        logs = np.log(np.maximum(distances, 1))
+        reach = stdtrit(units - 1, 1 - FLAG_RATE) * np.sqrt(1 + 1 / units)
+        limit = max(limit, np.exp(logs.mean() + reach * logs.std(ddof=1)))
+    return max(float(limit), 1.0)
