@@ -4,6 +4,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from semireg.files import cache_folder
+
 
 @pytest.fixture(scope="session")
 def shared_data():
@@ -15,8 +17,11 @@ def shared_data():
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """Keep test images out of the user's cache, but share the Stan program, which is slow to compile."""
+    folder = tmp_path_factory.mktemp("cache")
+    (folder / "stan").symlink_to(cache_folder("stan"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SEMIREG_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SEMIREG_CACHE", str(folder))
         yield
 
 

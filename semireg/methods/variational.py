@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.special import softmax
 
-from semireg.arrays import torch_device
+from semireg.arrays import Array, chunks, torch_device
 from semireg.errors import check_count, check_flag
 from semireg.methods.base import Method, Run, Solution
 from semireg.numerics.diagnostics import pareto_k
@@ -17,6 +18,7 @@ from semireg.numerics.target import Coordinates, Target, coordinates
 from semireg.numerics.thinning import Thinned, thin
 from semireg.progress import bar
 
+CORRECTING = 32_768  # draws that are importance-resampled where the flow alone falls short
 GPU_PAYS = (
     20_000_000  # likelihood values a step; below this, starting torch and CUDA costs more than it saves
 )
@@ -72,14 +74,21 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         fixed = normal_draws(count, space.size, run.seed + 1)
         flow, converged = fit_flow(target.evaluate, fixed, degree, meanfield, step=progress.update)
     z = normal_draws(DRAWS, space.size, run.seed)
-    u = flow.transform(z)
-    fresh = slice(2048 if cost < 20_000 else 512)
-    with np.errstate(all="ignore"):
-        log_weights = np.nan_to_num(
-            target.values(u[fresh]) - flow.log_density(z[fresh]), nan=-1e300, neginf=-1e300
-        )
-    weights = np.exp(log_weights - log_weights.max())
-    khat, efficiency = pareto_k(log_weights), weights.mean() ** 2 / (weights**2).mean()
+    posterior = _posterior(laplace, space, flow, flow.transform(z))
+    log_weights = _log_weights(target, flow, z[: 2048 if cost < 20_000 else 512])
+    khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
+    diagnostics = {"elbo": float(log_weights.mean()), "khat": khat, "importance_efficiency": efficiency}
+    lopsided = np.abs(flow.sources()[1]).max() > 0.8 or efficiency < 0.8
+    if degree and not meanfield and lopsided and cost * CORRECTING < 10**8:
+        # With very few events the posterior bends, which no linear map follows. Weighting the draws does.
+        z = normal_draws(CORRECTING, space.size, run.seed)
+        log_weights = _log_weights(target, flow, z)
+        khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
+        diagnostics |= {"khat": khat, "importance_efficiency": efficiency}
+        if khat <= 0.7 and efficiency * CORRECTING > DRAWS / 2:
+            theta, log_sds = space.unpack(flow.transform(z[_resample(log_weights, z, run.seed)]))[:2]
+            posterior = Posterior.from_draws(theta, laplace.block_sds(log_sds))
+            diagnostics["resampled_from"] = CORRECTING
     warnings: tuple[str, ...] = ()
     # Pareto k ignores scale, so it can be high for weights that hardly vary, from an all but exact fit.
     if khat > 0.7 and efficiency < 0.8:
@@ -88,12 +97,29 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
             f"the variational approximation is poor (Pareto k = {khat:.2f}, above 0.7), so intervals may be "
             f"too narrow. Use {remedy}.",
         )
-    diagnostics = {
-        "elbo": float(log_weights.mean()),
-        "khat": khat,
-        "importance_efficiency": float(efficiency),
-    }
-    return Solution(_posterior(laplace, space, flow, u), diagnostics, converged, warnings)
+    return Solution(posterior, diagnostics, converged, warnings)
+
+
+def _log_weights(target: Target, flow: Flow, z: Array) -> Array:
+    with np.errstate(all="ignore"):
+        parts = [
+            target.values(flow.transform(z[rows])) - flow.log_density(z[rows])
+            for rows in chunks(len(z), 2048)
+        ]
+    return np.nan_to_num(np.concatenate(parts), nan=-1e100, neginf=-1e100)
+
+
+def _efficiency(log_weights: Array) -> float:
+    """The effective sample size of the importance weights, as a share of their number."""
+    weights = softmax(log_weights)
+    return float(1 / (len(weights) * weights @ weights))
+
+
+def _resample(log_weights: Array, z: Array, seed: int) -> Array:
+    """Systematic resampling in order of distance, so that the tails get exactly their share."""
+    order = np.argsort((z**2).sum(1), kind="stable")
+    picked = np.searchsorted(np.cumsum(softmax(log_weights[order])), (np.arange(DRAWS) + 0.5) / DRAWS)
+    return np.random.default_rng(seed).permutation(order[picked])
 
 
 def _placed(likelihood: Thinned, device: Any, work: int) -> Thinned:
@@ -103,7 +129,7 @@ def _placed(likelihood: Thinned, device: Any, work: int) -> Thinned:
     return likelihood.on_device(found) if found.type == "cuda" else likelihood  # Apple's GPUs have no float64
 
 
-def _posterior(laplace: Laplace, space: Coordinates, flow: Flow, u: Any) -> Posterior:
+def _posterior(laplace: Laplace, space: Coordinates, flow: Flow, u: Array) -> Posterior:
     theta, log_sds = space.unpack(u)[:2]
     if len(space.log_sd):
         return Posterior.from_draws(theta, laplace.block_sds(log_sds))

@@ -19,7 +19,8 @@ from scipy.special import comb, log_expit
 
 from semireg.arrays import Array
 
-BRAKE = 1.0
+LogDensity = Callable[[Array], tuple[Array, Array]]
+
 _GRID = np.linspace(-8, 8, 1025)
 _MASS = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
 
@@ -96,59 +97,94 @@ class Flow:
 
 
 def fit_flow(
-    log_density: Callable[[Array], tuple[Array, Array]],
+    log_density: LogDensity,
     z: Array,
     degree: int,
     meanfield: bool = False,
-    tolerance: float = 1e-5,
+    tolerance: float = 1e-4,
     step: Callable[[], object] = lambda: None,
 ) -> tuple[Flow, bool]:
-    """Maximise the ELBO over the fixed draws ``z``, until the gain left is under ``tolerance`` a coordinate.
+    """Maximise the ELBO over the fixed draws ``z``. Also returns whether it converged.
 
-    ``log_density`` maps (draws, size) to its values and gradients. Also returns whether the test was met.
+    ``log_density`` maps (draws, size) to its values and gradients. The fit has converged when the ELBO
+    that is left to gain, or that a whole round of steps has gained, is about ``tolerance`` a coordinate.
     """
-    count, size = z.shape
-    slopes, curves, directions = _tables(degree)
-    slopes_at, curves_at = (_interpolate(table[:, None], z.T) for table in (slopes, curves))
-    free = np.eye(size, dtype=bool) if meanfield else np.ones((size, size), bool)
-    # Turning the flows' axes hardly changes a near-Gaussian fit, so left free it would chase the noise
-    # of the fixed draws. The brake fades as draws outnumber the entries of the map.
-    brake = min(BRAKE * size**2 / count, 1.0)
-    best = np.inf, np.zeros(size + free.sum() + size * degree), np.inf
+    size = z.shape[1]
+    flow = Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
+    slopes, curves = (_interpolate(table[:, None], z.T) for table in _tables(degree)[:2])
+    for steps in (10, *[25] * 10, *[100] * 10):
+        # Each round works in the coordinates of the fit so far, where the problem is well scaled again.
+        search = _Search(log_density, flow, slopes, curves, meanfield)
+        flow = search.run(steps, tolerance / 4, step)
+        if search.left < tolerance / 4 or search.gain < 5 * tolerance * size:
+            return flow, bool(search.left < 100 * tolerance)
+    return flow, False
 
-    def unpack(x: Array) -> Flow:
-        shift, change, shape = np.split(x, [size, size + free.sum()])
-        mixing = np.eye(size)
-        mixing[free] += change / np.sqrt(2)
-        return Flow(shift, mixing, shape.reshape(size, degree) @ directions.T)
 
-    def loss(x: Array) -> tuple[float, Array]:
-        nonlocal best
-        flow = unpack(x)
-        weights = np.exp(flow.phi)[..., None]
-        h, stretch = (curves_at @ weights)[..., 0].T, (slopes_at @ weights)[..., 0]
-        value, slope = log_density(flow.shift + h @ flow.mixing.T)
-        elbo = value.mean() + np.log(stretch).sum() / count + np.linalg.slogdet(flow.mixing)[1]
-        turn = (flow.mixing - flow.mixing.T) / 2
-        elbo -= brake * (turn**2).sum()
+class _Search:
+    """L-BFGS steps from ``start``. The two bases are taken at the fixed draws: (size, draws, degree + 1)."""
+
+    def __init__(
+        self, log_density: LogDensity, start: Flow, slopes: Array, curves: Array, meanfield: bool
+    ) -> None:
+        self.log_density, self.start, self.slopes, self.curves = log_density, start, slopes, curves
+        self.size, count, terms = curves.shape
+        self.frame = start.sources()[0]
+        self.sd = np.sqrt(_MASS @ start._on_grid()[1] ** 2)
+        self.directions = _tables(terms - 1)[2]
+        self.free = np.eye(self.size, dtype=bool) if meanfield else np.ones((self.size, self.size), bool)
+        # Turning the flows' axes hardly changes a near-Gaussian fit, so left free it would chase the
+        # noise of the draws. The brake fades as they outnumber the entries of the map.
+        self.brake = min(self.size**2 / count, 1.0)
+        self.best = np.zeros(self.size + self.free.sum() + self.size * (terms - 1))
+        self.first, self.lowest, self.left = np.inf, np.inf, np.inf
+
+    @property
+    def gain(self) -> float:
+        return self.first - self.lowest
+
+    def run(self, steps: int, tolerance: float, step: Callable[[], object]) -> Flow:
+        def stop_when_flat(_: Array) -> None:
+            step()
+            if self.left < tolerance:
+                raise StopIteration
+
+        with np.errstate(all="ignore"):
+            options = {"maxiter": steps, "maxcor": 20, "maxls": 8, "ftol": 0.0, "gtol": 0.0}
+            minimize(
+                self.loss, self.best, jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options
+            )
+        shift, mixing, phi = self._unpack(self.best)
+        return Flow(self.start.shift + self.frame @ shift, self.frame @ mixing / self.sd, phi)
+
+    def _unpack(self, x: Array) -> tuple[Array, Array, Array]:
+        shift, change, shape = np.split(x, [self.size, self.size + self.free.sum()])
+        mixing = np.eye(self.size)
+        mixing[self.free] += change / np.sqrt(2)
+        return shift, mixing, self.start.phi + shape.reshape(self.size, -1) @ self.directions.T
+
+    def loss(self, x: Array) -> tuple[float, Array]:
+        shift, mixing, phi = self._unpack(x)
+        weights, count = np.exp(phi) / self.sd[:, None], self.curves.shape[1]
+        h = (self.curves @ weights[..., None])[..., 0].T
+        stretch, turn = (self.slopes @ weights[..., None])[..., 0], (mixing - mixing.T) / 2
+        value, slope = self.log_density(self.start.shift + (shift + h @ mixing.T) @ self.frame.T)
+        slope = slope @ self.frame
+        elbo = (
+            value.mean()
+            + np.log(stretch).sum() / count
+            + np.linalg.slogdet(mixing)[1]
+            - self.brake * (turn**2).sum()
+        )
         if not (np.isfinite(elbo) and np.isfinite(slope).all()):
-            return best[0] + 1e3, np.zeros_like(x)
-        by_mixing = slope.T @ h / count + np.linalg.inv(flow.mixing).T - 2 * brake * turn
-        by_weights = (slope @ flow.mixing).T[:, None] @ curves_at + (1 / stretch)[:, None] @ slopes_at
-        by_shape = (by_weights[:, 0] * weights[..., 0] / count) @ directions
-        gradient = np.concatenate([slope.mean(0), by_mixing[free] / np.sqrt(2), by_shape.ravel()])
-        if -elbo < best[0]:
-            # In these coordinates the curvature is about 1, so this is the gain that a Newton step would bring.
-            best = -elbo, x.copy(), gradient @ gradient / 2 / size
+            return self.lowest + 1e3, np.zeros_like(x)
+        by_mixing = slope.T @ h / count + np.linalg.inv(mixing).T - 2 * self.brake * turn
+        by_weights = (slope @ mixing).T[:, None] @ self.curves + (1 / stretch)[:, None] @ self.slopes
+        by_shape = (by_weights[:, 0] * weights / count) @ self.directions
+        gradient = np.concatenate([slope.mean(0), by_mixing[self.free] / np.sqrt(2), by_shape.ravel()])
+        if self.first == np.inf:
+            self.first = -elbo
+        if -elbo < self.lowest:
+            # In these coordinates the curvature is about 1, so this is what a Newton step would gain.
+            self.lowest, self.best, self.left = -elbo, x.copy(), gradient @ gradient / 2 / self.size
         return -elbo, -gradient
-
-    def stop_when_flat(_: Array) -> None:
-        step()
-        if best[2] < tolerance:
-            raise StopIteration
-
-    with np.errstate(all="ignore"):
-        options = {"maxiter": 500, "maxcor": 20, "ftol": 0.0, "gtol": 0.0}
-        minimize(loss, best[1], jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options)
-    # Rounding or quadrature error can stall the line search a little short of the test.
-    return unpack(best[1]), bool(best[2] < 30 * tolerance)

@@ -20,10 +20,20 @@ def normal_draws(count: int, size: int, seed: int) -> Array:
         ndtri(qmc.Sobol(size, rng=seed).random(count // 2) + 2.0**-31) if size else np.empty((count // 2, 0))
     )
     if size and len(half) >= 2 * size:
-        half = half @ matrix_power(half.T @ half / len(half), -0.5)
+        quantiles = ndtri(0.5 + (np.arange(len(half)) + 0.5) / count)
+        # Whitening blurs each column's even spread, which a flow would fit as if it were shape.
+        # Alternating the two corrections leaves both nearly exact.
+        for _ in range(4 if count <= 2048 else 0):
+            half = _whiten(half)
+            half = np.sign(half) * quantiles[np.abs(half).argsort(0).argsort(0)]
+        half = _whiten(half)
     draws = np.stack([half, -half], axis=1).reshape(count, size)
     draws.flags.writeable = False
     return draws
+
+
+def _whiten(half: Array) -> Array:
+    return half @ matrix_power(half.T @ half / len(half), -0.5)
 
 
 def matrix_power(matrix: Array, power: float) -> Array:

@@ -151,7 +151,7 @@ def _about(fitted: Fitted) -> _Section:
     ):
         priors += "; half-t(3) on SDs and other scales"
     found = [
-        f"{name} {value:,.0f}" if name in ("ess", "divergences") else f"{name} {value:.3f}"
+        f"{name} {value:,.0f}" if name in ("ess", "divergences", "resampled_from") else f"{name} {value:.3f}"
         for name, value in details.diagnostics.items()
         if name != "importance_efficiency"
     ]
