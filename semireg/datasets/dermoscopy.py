@@ -54,8 +54,8 @@ def load_ham10000(folder: str | os.PathLike[str]) -> pd.DataFrame:
     """Read HAM10000 from its folder, or from the path of its table.
 
     The columns are ``image`` (if the folder has the pictures), ``malignant`` (the diagnoses mel, bcc and
-    akiec), ``melanoma``, ``age``, ``sex``, ``site``, ``lesion_id``, ``image_name``, ``source`` where the table
-    has it, and ``diagnosis`` and ``confirmed_by``, which give the outcome away. Rows keep the table's order.
+    akiec), ``melanoma``, ``age``, ``sex``, ``site``, ``lesion_id``, ``image_name``, ``source`` (if
+    given), and ``diagnosis`` and ``confirmed_by``, which give the outcome away. Rows keep their order.
     """
     sheet = Sheet(_table(folder, _HAM_TABLES), _HAM_COLUMNS)
     diagnosis = sheet.labels("dx", _HAM_MALIGNANT + _HAM_BENIGN, complete=True)
@@ -88,7 +88,7 @@ def _table(folder: str | os.PathLike[str], names: Sequence[str]) -> Path:
         if name.lower() in files:
             return files[name.lower()]
     raise SemiregError(
-        f"{place} has none of {listing(names)}; it holds {listing(p.name for p in files.values()) or 'no files'}. "
+        f"{place} has none of {listing(names)}; it holds {listing(files) or 'no files'}. "
         "Put the publishers' table there as CSV, or pass the table's own path."
     )
 

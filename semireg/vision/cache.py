@@ -75,7 +75,8 @@ class CachedImages:
     def __getitem__(self, rows: Any) -> Array:
         if isinstance(rows, tuple):
             raise TypeError("Cached images take one index, for their rows.")
-        places = self._places[rows if isinstance(rows, slice) else np.asarray(rows)]
+        # A torch tensor of one row would otherwise index as a scalar, and lose its axis.
+        places = self._places[np.asarray(rows) if hasattr(rows, "__array__") else rows]
         segment, position = places.reshape(-1, 2).T
         images = np.empty((len(segment), *self.shape[1:]), np.uint8)
         for number in np.unique(segment):

@@ -2,20 +2,21 @@
 
 import io
 import os
+import re
 import stat
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from semireg.arrays import Array
 from semireg.errors import SemiregError
 from semireg.vision.pixels import MAX_PIXELS, check_area, eight_bit
 
 # Raise this whenever a change here or in pixels.py alters any result, so that the cache forgets.
-RULES = 1
+RULES = 2
 # A fixed list, because some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
 _UPRIGHT = {
@@ -87,14 +88,14 @@ class _File(io.BufferedReader):
 def _from_file(path: Path, size: int) -> tuple[Array, int]:
     with _File(io.FileIO(path)) as file, Image.open(file, formats=_FORMATS) as image:
         _check(image)
-        wide_colour = image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in image.tile)
+        wide_colour = any(re.search("RGB[AX]?;16[BLN]", str(tile.args)) for tile in image.tile)
         # Twice the target leaves the last step to the same filter that every other format gets.
         draft = image.draft(None, (2 * size, 2 * size))
         file.exhausted = False
         image.load()
-        if file.exhausted and image.format in ("JPEG", "MPO", "BMP", "TIFF", "PPM"):
+        if file.exhausted and ImageFile.LOAD_TRUNCATED_IMAGES:
             raise SemiregError("is truncated")
-        if wide_colour and image.format in ("PNG", "TIFF"):
+        if wide_colour:
             return _from_array(_sixteen_bit_colour(image, path), size, _turn(image))
         if draft and image.decoderconfig[0] > 1:
             small = image.resize((size, size), Image.Resampling.BICUBIC, box=draft[1])

@@ -27,9 +27,16 @@ def eight_bit(array: Array) -> tuple[Array, int]:
         return array, 0
     if array.dtype.kind == "b":
         return np.where(array, np.uint8(255), np.uint8(0)), 0
-    depth = _depth(array)
+    # Alpha has a scale of its own: 12-bit colour comes with an opacity of 65535.
+    parts = [array[:, :, :-1], array[:, :, -1:]] if array.shape[2] in (2, 4) else [array]
+    depths = [_depth(part) for part in parts]
+    pixels = np.dstack([_rescale(part, depth) for part, depth in zip(parts, depths, strict=True)])
+    return pixels, 0 if depths[0] == 1 else depths[0]
+
+
+def _rescale(array: Array, depth: int) -> Array:
     scaled = np.multiply(array, 255 / (2**depth - 1), dtype=np.float32)
-    return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8), depth
+    return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
 
 
 def _channels_last(array: Array) -> Array:
