@@ -23,6 +23,7 @@ from semireg.vision.ensemble import Ensemble
 from semireg.vision.novelty import ImageProfile
 from semireg.vision.options import Options
 from semireg.vision.reading import Images, read_images
+from semireg.vision.unread import calibration
 
 if TYPE_CHECKING:
     from semireg.vision.inference import Committee
@@ -32,15 +33,14 @@ if TYPE_CHECKING:
 # The score's weight is near 1 and the other columns have SDs below 1, so this hardly shrinks them.
 # Shrinking them would hand part of the image's effect back to the covariates.
 PRIOR_SD = 2.5
-LEVEL_SD = 10.0
+JOINT_COMPONENTS = 7
+DOUBT = 0.5  # the SD of the correction for unread confounding, as a share of its size
+NEGLIGIBLE = 0.15  # of a standard error; such doubt would widen an interval by 1%
 
 
 @record
 class CNN:
-    """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior.
-
-    In a formula without an intercept the term supplies one: ``level``, plus a column of ones.
-    """
+    """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior."""
 
     label: str
     column: str
@@ -48,9 +48,14 @@ class CNN:
     blocks: tuple[Block, ...]
     ensemble: Ensemble
     fixed: float | None
-    level: float | None
     profile: ImageProfile
     history: dict[str, Array]
+
+    def __post_init__(self) -> None:
+        outputs = self.blocks[0].size if self.fixed is None and self.blocks else 1
+        shapes = {np.shape(weights.get("bias", ())) for weights in self.ensemble.members}
+        if shapes != {(outputs,)} or (self.fixed is None) != bool(self.blocks):
+            raise SemiregError(f"it is damaged: the networks of {self.label} do not fit its weights.")
 
     @property
     def kind(self) -> str:
@@ -69,30 +74,22 @@ class CNN:
         return read_images(table.raw(self.column), self.ensemble.size, table.rows, progress=False)
 
     def columns(self, table: Table) -> Columns:
+        width = sum(block.size for block in self.blocks)
         if not table.size:
-            return Columns(np.empty((0, sum(block.size for block in self.blocks))), novelty=np.empty(0))
+            return Columns(np.empty((0, width)), novelty=np.empty(0))
         images = self._read(table)
-        outputs = self._committee.outputs(images)
-        result = self.arrange(outputs.mean(0))
-        members = np.stack([self.arrange(part).values for part in outputs]) if len(outputs) > 1 else None
-        return replace(result, members=members, novelty=self.profile.score(images))
-
-    def arrange(self, outputs: Array) -> Columns:
-        """The columns and offset that go with the nets' outputs, (rows, outputs)."""
-        values, offset = (
-            (outputs, 0.0) if self.fixed is None else (outputs[:, 1:], self.fixed * outputs[:, 0])
-        )
-        if self.level is None:
-            return Columns(values, offset)
-        return Columns(np.column_stack([values, np.ones(len(values))]), offset + self.level)
+        outputs, novelty = self._committee.outputs(images), self.profile.score(images)
+        if self.fixed is not None:
+            return Columns(np.empty((table.size, 0)), self.fixed * outputs[..., 0].mean(0), novelty=novelty)
+        members = np.pad(outputs, ((0, 0), (0, 0), (0, width - outputs.shape[2])))
+        return Columns(members.mean(0), members=members, novelty=novelty)
 
     def saliency(self, table: Table, weights: Array) -> tuple[Array, Array]:
         """The images as the nets see them, and how strongly each pixel moves the term's effect."""
         images = np.array(self._read(table)[:])
         if not table.size:
             return images, np.empty(images.shape[:3])
-        weights = weights if self.level is None else weights[:-1]
-        weights = weights if self.fixed is None else np.append(self.fixed, weights)
+        weights = weights[: self.blocks[0].size] if self.fixed is None else np.array([self.fixed])
         return images, self._committee.saliency(images, weights)
 
 
@@ -123,41 +120,56 @@ class _Learner:
         from semireg.vision.members import train_members
 
         regression, mode = replace(study.regression, group=None), self.plan.options.last_layer
-        unit, level = regression.unit, _missing_level(regression)
-        level_blocks = () if level is None else (Block(f"{self.label} level", 1, LEVEL_SD * unit),)
-        if level is not None:
-            regression = regression.extend(np.ones((len(regression.y), 1)), level, level_blocks)
-        task = _task(regression, study.sources, predict_covariates=mode == "held_out")
-        device = torch_device(study.device)
+        task, device = _task(regression, study.sources, mode == "held_out"), torch_device(study.device)
         members = train_members(
             self.plan, self.images, task, study.groups, study.seed, device, study.progress, study.n_jobs
         )
-        ensemble, outputs = last_layer.columns(self.plan, members, device)
-        width = 0 if mode == "fixed" else outputs.shape[1]
+        if mode == "held_out":
+            ensemble, values = last_layer.held_out(members)
+        else:
+            ensemble, values = last_layer.joint(members, JOINT_COMPONENTS if mode == "joint" else 0, device)
+        blocks: tuple[Block, ...] = (Block(self.label, values.shape[1], PRIOR_SD * regression.unit),)
+        if mode == "fixed":
+            part, blocks = Columns(values[:, 1:], regression.unit * values[:, 0]), ()
+        elif task.targets.size:
+            repeated = last_layer.repeated(ensemble, members.inputs, device)
+            part, blocks = _corrected(regression, blocks[0], values, task.targets, repeated)
+        else:
+            part = Columns(values)
+        kept = self.plan.members
         term = CNN(
             label=self.label,
             column=self.column,
-            covers=_covers(mode, width, len(members.nets)),
-            blocks=((Block(self.label, width, PRIOR_SD * unit),) if width else ()) + level_blocks,
-            ensemble=ensemble,
-            fixed=unit if mode == "fixed" else None,
-            level=level,
+            covers=_covers(mode, values.shape[1], kept),
+            blocks=blocks,
+            ensemble=replace(ensemble, members=ensemble.members[:kept]),
+            fixed=regression.unit if mode == "fixed" else None,
             profile=ImageProfile.learn(self.images, study.groups, study.seed),
-            history={
-                "training": _padded([net.training for net in members.nets]),
-                "validation": _padded([net.validation for net in members.nets]),
-            },
+            history={name: losses[:kept] for name, losses in members.history.items()},
         )
-        return term, term.arrange(outputs)
+        return term, part
 
 
-def _missing_level(regression: Regression) -> float | None:
-    """The outcome's level on the link scale, if no combination of the columns so far is constant."""
-    design = regression.design
-    weights = np.linalg.lstsq(design.T @ design, design.sum(0))[0]
-    if np.allclose(design @ weights, 1, atol=1e-4):
-        return None
-    return float(regression.family.level(regression.y, regression.offset))
+def _corrected(
+    regression: Regression, block: Block, values: Array, covariates: Array, repeated: Array
+) -> tuple[Columns, tuple[Block, ...]]:
+    """Calibrate the columns for what the nets fail to read, and allow for doubt about that correction.
+
+    The doubt enters as a column that competes with the covariate, under a prior as wide as the doubt.
+    It widens that coefficient's interval and leaves its estimate alone; on new rows it is zero.
+    """
+    residuals, slopes = calibration(values, covariates, repeated)
+    values = values + residuals @ slopes
+    fit = approximate(regression.extend(values, 0.0, (block,)), bayesian=True)
+    doubt = DOUBT * np.abs(slopes @ fit.mode[regression.width : regression.width + block.size])
+    to_covariates = np.linalg.lstsq(covariates, regression.design[:, : len(regression.centre)])[0]
+    linear = fit.covariance[: to_covariates.shape[1], : to_covariates.shape[1]]
+    matters = doubt**2 > NEGLIGIBLE**2 * (to_covariates @ linear * to_covariates).sum(1)
+    if not matters.any():
+        return Columns(values), (block,)
+    allowance = Block(f"{block.name} unread", int(matters.sum()), regression.unit)
+    extra = (residuals * doubt / regression.unit)[:, matters]
+    return Columns(np.hstack([values, extra])), (block, allowance)
 
 
 def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_covariates: bool) -> "Task":
@@ -182,8 +194,3 @@ def _covers(mode: str, width: int, members: int) -> str:
     if mode == "joint":
         return f"the last layer ({width} weights), fitted on the rows that trained the {nets}, {caution}"
     return f"none; the output of {nets} is taken as known, {caution}"
-
-
-def _padded(curves: list[Array]) -> Array:
-    longest = max(len(curve) for curve in curves)
-    return np.array([np.pad(curve, (0, longest - len(curve)), constant_values=np.nan) for curve in curves])

@@ -1,6 +1,11 @@
-"""Turn trained networks into a few centred columns, whose weights are the term's Bayesian last layer."""
+"""Turn trained networks into a few centred columns, whose weights are the term's Bayesian last layer.
+
+Each function returns an ensemble whose outputs are the columns, and the training rows' columns. The
+first column is the nets' score for the outcome.
+"""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,50 +14,30 @@ from semireg.arrays import Array
 from semireg.vision.ensemble import Ensemble
 from semireg.vision.inference import Committee, apply
 from semireg.vision.members import Members
-from semireg.vision.plan import Plan
 
 MOST_COVARIATES = 24
-JOINT_COMPONENTS = 7
 
 
-def columns(plan: Plan, members: Members, device: torch.device) -> tuple[Ensemble, Array]:
-    """An ensemble whose outputs are the columns, and the columns of the training rows.
-
-    The first column is the nets' score for the outcome.
-    """
-    weights = tuple(net.weights for net in members.nets)
-    ensemble = Ensemble(plan.options.backbone, plan.options.size, plan.encoder.views, members.shared, weights)
-    if plan.options.last_layer == "held_out":
-        ensemble, values = _held_out(ensemble, members.held_out)
-    else:
-        ensemble, values = _joint(
-            ensemble, members, JOINT_COMPONENTS * (plan.options.last_layer == "joint"), device
-        )
-    centre = values.mean(0)
-    return _with_heads(
-        ensemble, [(w["weight"], w["bias"] - centre) for w in ensemble.members]
-    ), values - centre
-
-
-def _held_out(ensemble: Ensemble, outputs: Array) -> tuple[Ensemble, Array]:
+def held_out(members: Members) -> tuple[Ensemble, Array]:
     """The score and the predicted covariates; of very many, the combinations that images show best."""
-    if outputs.shape[1] <= 1 + MOST_COVARIATES:
-        return ensemble, outputs
-    mixing = np.eye(outputs.shape[1], 1 + MOST_COVARIATES)
-    mixing[1:, 1:] = _components(outputs[:, 1:])[2][:MOST_COVARIATES].T
-    heads = [(w["weight"] @ mixing, w["bias"] @ mixing) for w in ensemble.members]
-    return _with_heads(ensemble, heads), outputs @ mixing
+    ensemble, outputs = members.ensemble, members.held_out
+    if outputs.shape[1] > 1 + MOST_COVARIATES:
+        mixing = np.eye(outputs.shape[1], 1 + MOST_COVARIATES)
+        mixing[1:, 1:] = _components(outputs[:, 1:])[2][:MOST_COVARIATES].T
+        heads = [(w["weight"] @ mixing, w["bias"] @ mixing) for w in ensemble.members]
+        ensemble, outputs = _with_heads(ensemble, heads), outputs @ mixing
+    return _centred(ensemble, outputs)
 
 
-def _joint(ensemble: Ensemble, members: Members, count: int, device: torch.device) -> tuple[Ensemble, Array]:
-    """The score and ``count`` leading components of the features, on the rows that trained them."""
-    inputs = members.inputs
-    if count:
-        sample = inputs[np.unique(np.linspace(0, len(inputs) - 1, 2000).astype(np.intp))]
+def joint(members: Members, components: int, device: torch.device) -> tuple[Ensemble, Array]:
+    """The score and some leading components of the features, on the rows that trained them."""
+    ensemble = members.ensemble
+    if components:
+        sample = _sample(members.inputs, 2000)
         features = [apply(net.body, sample, device) for net in Committee(ensemble, device).members]
         features = [part.astype(np.float64) - part.mean(0) for part in features]
         scores, sizes, _ = _components(np.hstack(features))
-        leading = (scores * sizes / (sizes[0] or 1))[:, :count] * np.sqrt(len(sample))
+        leading = (scores * sizes / (sizes[0] or 1))[:, :components] * np.sqrt(len(sample))
         # Each member expresses the same components in its own features, so that members are comparable.
         maps = [np.linalg.lstsq(part, leading, rcond=1e-3)[0] for part in features]
         heads = [
@@ -60,12 +45,31 @@ def _joint(ensemble: Ensemble, members: Members, count: int, device: torch.devic
             for w, extra in zip(ensemble.members, maps, strict=True)
         ]
         ensemble = _with_heads(ensemble, heads)
-    outputs = [apply(net, inputs, device) for net in Committee(ensemble, device).members]
-    return ensemble, np.mean(outputs, 0, np.float64)
+    return _centred(ensemble, _outputs(ensemble, members.inputs, device).mean(0))
+
+
+def repeated(ensemble: Ensemble, inputs: Any, device: torch.device) -> Array:
+    """Every member's columns on a sample of the rows: (members, rows, columns)."""
+    return _outputs(ensemble, _sample(inputs, 500), device)
+
+
+def _outputs(ensemble: Ensemble, inputs: Any, device: torch.device) -> Array:
+    return np.array([apply(net, inputs, device) for net in Committee(ensemble, device).members], np.float64)
+
+
+def _sample(inputs: Any, most: int) -> Array:
+    return inputs[np.unique(np.linspace(0, len(inputs) - 1, most).astype(np.intp))]
 
 
 def _components(values: Array) -> tuple[Array, Array, Array]:
     return np.linalg.svd(values - values.mean(0), full_matrices=False)
+
+
+def _centred(ensemble: Ensemble, values: Array) -> tuple[Ensemble, Array]:
+    centre = values.mean(0)
+    return _with_heads(
+        ensemble, [(w["weight"], w["bias"] - centre) for w in ensemble.members]
+    ), values - centre
 
 
 def _with_heads(ensemble: Ensemble, heads: list[tuple[Array, Array]]) -> Ensemble:

@@ -14,6 +14,7 @@ from semireg.arrays import Array
 from semireg.errors import SemiregError
 from semireg.progress import bar
 from semireg.vision import backbones
+from semireg.vision.ensemble import Ensemble
 from semireg.vision.hardware import spread
 from semireg.vision.inference import apply
 from semireg.vision.networks import Network, Standardise
@@ -26,15 +27,15 @@ JOINT_FOLDS = 10  # a joint fit holds rows out only to decide when to stop
 
 @dataclass(frozen=True)
 class Members:
-    """The nets that the model keeps, and the frozen backbone that they share, if any.
+    """The trained nets, with their "training" and "validation" losses, (members, epochs), NaN padded.
 
     ``held_out``, (rows, outputs), gives each row the outputs of the net that did not train on it; a
     joint fit does not fill it. ``inputs`` is what the nets read: images, or the frozen features.
     """
 
-    nets: list[Trained]
+    ensemble: Ensemble
+    history: dict[str, Array]
     held_out: Array
-    shared: dict[str, Array] | None
     inputs: Any
 
 
@@ -88,7 +89,18 @@ def train_members(
     held_out = np.zeros((len(images), 1 + task.targets.shape[1]))
     for job, net in zip(jobs, nets, strict=True):
         held_out[job.held_out] = net.held_out
-    return Members(nets[: plan.members], held_out, shared, inputs)
+    weights = tuple(net.weights for net in nets)
+    history = {
+        "training": _padded([net.training for net in nets]),
+        "validation": _padded([net.validation for net in nets]),
+    }
+    ensemble = Ensemble(plan.options.backbone, plan.options.size, plan.encoder.views, shared, weights)
+    return Members(ensemble, history, held_out, inputs)
+
+
+def _padded(curves: list[Array]) -> Array:
+    longest = max(len(curve) for curve in curves)
+    return np.array([np.pad(curve, (0, longest - len(curve)), constant_values=np.nan) for curve in curves])
 
 
 def _in_parallel(jobs: list[Job], device: torch.device, progress: bool, n_jobs: int | None) -> list[Trained]:

@@ -24,7 +24,7 @@ def built_in(size: int) -> nn.Module:
     while side > 4:
         pool = nn.AvgPool2d(2, ceil_mode=True)
         layers += [nn.Conv2d(width, wanted, 3, padding=1, bias=False), pool, *_rectified(wanted)]
-        side, width, wanted = (side + 1) // 2, wanted, min(2 * wanted, 128)
+        side, width, wanted = (side + 1) // 2, wanted, min(2 * wanted, 128 if size > 64 else 64)
     return nn.Sequential(*layers, nn.Conv2d(width, width, 3, padding=1, bias=False), *_rectified(width))
 
 
