@@ -108,7 +108,7 @@ def disagreement(part: Columns, weights: Array) -> Array:
     """The SD of a term's effect among its ensemble's members."""
     if part.members is None or len(part.members) < 2:
         return np.zeros(len(part.values))
-    return (part.members @ weights).std(0, ddof=1)
+    return (part.member_offsets + part.members @ weights).std(0, ddof=1)
 
 
 def outcome_table(outcome: Expression, table: Table) -> Table:

@@ -21,6 +21,7 @@ class Columns:
     offset: Array | float = 0.0
     members: Array | None = None
     novelty: Array | None = None
+    member_offsets: Array | float = 0.0  # (members, rows), where the members' offsets differ
 
 
 @dataclass(frozen=True)

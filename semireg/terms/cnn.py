@@ -80,7 +80,8 @@ class CNN:
         images = self._read(table)
         outputs, novelty = self._committee.outputs(images), self.profile.score(images)
         if self.fixed is not None:
-            return Columns(np.empty((table.size, 0)), self.fixed * outputs[..., 0].mean(0), novelty=novelty)
+            offsets, none = self.fixed * outputs[..., 0], outputs[..., 1:]
+            return Columns(none[0], offsets.mean(0), members=none, novelty=novelty, member_offsets=offsets)
         members = np.pad(outputs, ((0, 0), (0, 0), (0, width - outputs.shape[2])))
         return Columns(members.mean(0), members=members, novelty=novelty)
 
