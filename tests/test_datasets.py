@@ -109,6 +109,10 @@ def test_tables_without_images(tmp_path):
     assert data.loc[1, ["age", "sex", "site"]].isna().all()
 
 
+def test_a_column_with_no_values(tmp_path):
+    assert isic(tmp_path, ISIC.replace("45.0", "").replace("0.0", "")).age.isna().all()
+
+
 def test_images_are_found_in_the_publishers_folders(tmp_path):
     pictures(tmp_path / "HAM10000_images_part_1", 1, 2)
     pictures(tmp_path / "A few copies", 1)
@@ -135,6 +139,7 @@ def test_images_are_found_in_the_publishers_folders(tmp_path):
         lambda text: text.replace(",", " ,\xa0"),
         lambda text: "\n".join('"' + line.replace(",", '","') + '"' for line in text.splitlines()),
         lambda text: text.replace(",,", ",NA,"),
+        lambda text: text.replace("45.0", "4.50E+01"),
         str.upper,
         str.lower,
     ],
@@ -148,6 +153,7 @@ def test_resaved_tables_give_the_same_frame(tmp_path, resave):
     ("old", "new", "message"),
     [
         ("45.0", "45y", r"'age_approx' .* '45y' \(line 2\)"),
+        ("45.0", "45.000", "whole numbers"),
         ("45.0", "450", "from 0 to 120"),
         ("45.0", "45,0", "another number of cells on line 2"),
         (",nevus,benign,0", "", "another number of cells on line 4"),

@@ -69,13 +69,13 @@ class Sheet:
         return values
 
     def numbers(self, name: str, most: int, complete: bool = False) -> pd.Series:
-        """Whole numbers, so that "45,0" has one reading and any other comma is refused."""
+        """Whole numbers, however a spreadsheet shows them: 45, 45.0, 45,0 or 4.50E+01."""
         text = self.text(name)
-        digits = text.str.extract(r"^\+?([0-9]+)(?:[.,]0{1,2})?$", expand=False)
-        values = digits.astype(np.float64)
-        self.refuse(
-            name, ~(values <= most) & (text.notna() | complete), f"Use whole numbers from 0 to {most}."
-        )
+        # Three decimals might be a thousands group.
+        plain = text.str.extract(r"^(\+?[0-9]+(?:[.,][0-9]{1,2})?(?:[eE]\+?[0-9]{1,2})?)$", expand=False)
+        values = plain.str.replace(",", ".").astype(np.float64)
+        wrong = ~values.isin(range(most + 1)) & (text.notna() | complete)
+        self.refuse(name, wrong, f"Use whole numbers from 0 to {most}.")
         return values
 
     def refuse(self, name: str, wrong: pd.Series, remedy: str) -> None:
