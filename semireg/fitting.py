@@ -114,7 +114,7 @@ def fit_model(formula: Formula, source: Source, options: Options, run: Run) -> t
         warnings += getattr(term, "warnings", ())
         regression = regression.extend(part.values, part.offset, term.blocks)
         check_width("the model", table.size, regression.width)
-    regression = intercepts.add_crossed(regression)
+    regression = intercepts.complete(regression, method.samples_scales)
 
     with _blas_threads(regression):
         if learning or intercepts.groupings:

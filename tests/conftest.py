@@ -1,10 +1,13 @@
 import os
 from pathlib import Path
 
+import matplotlib
 import pandas as pd
 import pytest
 
 from semireg.files import cache_folder
+
+matplotlib.use("agg")
 
 
 @pytest.fixture(scope="session")

@@ -63,7 +63,7 @@ class Ordinal(Family):
         return [int(value) if value.is_integer() else value for value in numbers_of(self.levels).tolist()]
 
     def encode(self, table: Table, column: str) -> Array:
-        return conform(column(table, column), self.levels, table.index).codes.astype(float)
+        return conform(column, levels_in(table, column), self.levels, table.index).codes.astype(float)
 
     def _edges(self, y: Tensor, aux: Tensor) -> tuple[Tensor, Tensor]:
         """The cutpoints below and above each row's class; an end class has its one cutpoint twice."""

@@ -78,26 +78,30 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
     log_weights = _log_weights(target, flow, z[: 2048 if cost < 20_000 else 512])
     khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
     diagnostics = {"elbo": float(log_weights.mean()), "khat": khat, "importance_efficiency": efficiency}
-    lopsided = np.abs(flow.sources()[1]).max() > 0.8 or efficiency < 0.8
+    lopsided = np.abs(flow.sources()[1]).max() > 0.8 or efficiency < (0.92 if cost < 1000 else 0.8)
     if degree and not meanfield and lopsided and cost * CORRECTING < 10**8:
         # With very few events the posterior bends, which no linear map follows. Weighting the draws does.
         z = normal_draws(CORRECTING, space.size, run.seed)
         log_weights = _log_weights(target, flow, z)
         khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
         diagnostics |= {"khat": khat, "importance_efficiency": efficiency}
-        if khat <= 0.7 and efficiency * CORRECTING > DRAWS / 2:
+        if not _is_poor(khat, efficiency) and efficiency * CORRECTING > DRAWS / 2:
             theta, log_sds = space.unpack(flow.transform(z[_resample(log_weights, z, run.seed)]))[:2]
             posterior = Posterior.from_draws(theta, laplace.block_sds(log_sds))
             diagnostics["resampled_from"] = CORRECTING
     warnings: tuple[str, ...] = ()
-    # Pareto k ignores scale, so it can be high for weights that hardly vary, from an all but exact fit.
-    if khat > 0.7 and efficiency < 0.8:
+    if _is_poor(khat, efficiency):
         remedy = "meanfield=False" if meanfield else "method='mcmc'" if degree else "method='tmvi' or 'mcmc'"
         warnings = (
             f"the variational approximation is poor (Pareto k = {khat:.2f}, above 0.7), so intervals may be "
             f"too narrow. Use {remedy}.",
         )
     return Solution(posterior, diagnostics, converged, warnings)
+
+
+def _is_poor(khat: float, efficiency: float) -> bool:
+    # Pareto k ignores scale, so it can be high for weights that hardly vary, from an all but exact fit.
+    return khat > 0.7 and efficiency < 0.8
 
 
 def _log_weights(target: Target, flow: Flow, z: Array) -> Array:

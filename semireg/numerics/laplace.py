@@ -54,7 +54,8 @@ class Penalised:
         self._owner = np.repeat(np.arange(len(self.sizes)), self.sizes)
         self._mixing, self._centre = weight_prior(regression, np.ones(len(self.sizes)))
         self._linear = len(regression.centre)
-        self.spent = 0.0
+        # The slope, by each log scale, of the volume that the weights' posterior adds to the evidence.
+        self.tilt = np.zeros(len(regression.aux_start))
         self.set_sds(np.where(self.learnt, np.maximum(self.scales / 2.5, self.floors), self.scales))
 
     def set_sds(self, sds: Array) -> None:
@@ -73,8 +74,7 @@ class Penalised:
             return half_t(aux, SCALE_PRIOR * self.regression.unit)
         # A faint wall gives a finite mode where the estimate of a scale is zero.
         wall = 1e-7 * self.regression.unit * np.exp(-aux)
-        tilt = self.spent * self.regression.family.least_squares * (np.arange(len(aux)) == 0)
-        return tilt * aux - wall, tilt + wall, wall
+        return self.tilt * aux - wall, self.tilt + wall, wall
 
     def log_prior(self, point: Array) -> float:
         """Up to a constant, which depends on the SDs."""
@@ -112,9 +112,8 @@ class Penalised:
             sds[learnt] = np.sqrt((squares + sds**2)[learnt] / (gamma[learnt] + pull))
         else:
             sds[learnt] = np.sqrt(squares[learnt] / np.maximum(gamma[learnt], 1e-12))
-            # The residual SD pays for the weights fitted, as in least squares. Beside a random
-            # intercept only penalised weights count, so that a plain mixed model stays maximum likelihood.
-            self.spent = gamma[learnt | (self.regression.group is None)].sum()
+            if self.regression.family.least_squares and self.regression.group is None:
+                self.tilt[0] = gamma.sum()  # the residual SD pays for the weights fitted, as in least squares
         sds[learnt] = sds[learnt].clip(self.floors[learnt], 1e3 * self.scales[learnt])
         self.set_sds(sds)
 
@@ -142,15 +141,15 @@ class Penalised:
         return gamma
 
 
-def approximate(regression: Regression, bayesian: bool = False, start: Array | None = None) -> Laplace:
+def approximate(regression: Regression, bayesian: bool = False) -> Laplace:
     """Fit the regression. With ``bayesian``, find the mode that sampling and variational methods start from."""
     likelihood, penalised = likelihood_of(regression), Penalised(regression, bayesian)
-    point = _start(regression, likelihood, penalised) if start is None else start
+    point = _start(regression, likelihood, penalised)
     last: tuple[Array, Expansion] | None = None
 
     def fit_at(point: Array) -> Expansion:
         nonlocal last
-        if last is None or last[0] is not point and not np.array_equal(last[0], point):
+        if last is None or not np.array_equal(last[0], point):
             last = point, likelihood.expand(point)
         return last[1]
 
@@ -168,6 +167,10 @@ def approximate(regression: Regression, bayesian: bool = False, start: Array | N
         if settled:
             break
         gamma = penalised.settle(fit_at(point), point)
+        if regression.group is not None and penalised.learnt.any() and not bayesian:
+            penalised.tilt = _volume_slopes(
+                likelihood, point, posterior.information[: regression.width, : regression.width]
+            )
         settled, before = np.abs(gamma - before).max(initial=0) < (1e-2 if bayesian else 1e-3), gamma
         if settled and not bayesian:
             penalised.set_sds(np.where(penalised.learnt & (gamma < PRUNED), penalised.floors, penalised.sds))
@@ -183,6 +186,15 @@ def approximate(regression: Regression, bayesian: bool = False, start: Array | N
         penalised.gamma(covariance),
         penalised.log_evidence(fit, point),
         bool(found and settled),
+    )
+
+
+def _volume_slopes(likelihood: Likelihood, point: Array, precision: Array) -> Array:
+    """Without these, a random intercept's SD is too small by what penalised weights have absorbed."""
+    covariance, here = newton.inverse(precision), likelihood.expand_weights(point).information
+    moved = point + 1e-3 * np.eye(len(point))[len(precision) :]
+    return np.array(
+        [np.vdot(covariance, here - likelihood.expand_weights(x).information) / 2e-3 for x in moved]
     )
 
 

@@ -18,6 +18,9 @@ from semireg.records import record
 
 WARM_UP = 8  # steps before the first update, so that the net has something for the evidence to judge
 MOST_STEPS = 400
+# The most prior SD that the net's output may have. Without a limit it trades ever smaller input weights
+# for ever larger output weights, and the alphas no longer rank the inputs.
+LARGEST_OUTPUT = 2.0
 
 
 @record
@@ -128,6 +131,7 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
     point = np.concatenate([base.mode[:width], net.ravel(), base.mode[width:]])
     active, problem = np.ones(len(sizes), bool), _Problem(base, inputs, sizes, hidden)
     problem.prior.set_sds(np.concatenate([problem.prior.sds[:others], own_sds]))
+    ceiling = LARGEST_OUTPUT * base.regression.unit / np.sqrt(hidden)
     damping, gain, history = 10.0, np.inf, []
     for step in range(MOST_STEPS + 1):
         prior, fit = problem.prior, problem.expand(point)
@@ -140,13 +144,14 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
             if converged or step == MOST_STEPS:
                 break
             prior.update(point, gamma)
+            prior.set_sds(np.append(prior.sds[:-1], min(prior.sds[-1], ceiling)))
             if (gone := gamma[others:-2] < PRUNED).any():
                 weights = np.repeat(gone, sizes[active] * hidden)
                 point = np.delete(point, width + np.flatnonzero(weights))
                 active[np.flatnonzero(active)[gone]] = False
                 problem = _Problem(base, inputs[:, np.repeat(active, sizes)], sizes[active], hidden)
                 problem.prior.set_sds(np.delete(prior.sds, others + np.flatnonzero(gone)))
-                problem.prior.spent, fit = prior.spent, problem.expand(point)
+                problem.prior.tilt, fit = prior.tilt, problem.expand(point)
         point, damping, gain = problem.climb(point, problem.prior.add_prior(fit, point), damping)
     layer, weights = problem.layer(point), np.zeros((inputs.shape[1], hidden))
     weights[np.repeat(active, sizes)] = layer.weights

@@ -94,9 +94,7 @@ def curve(
             found, pd.Index(table.raw(column)[1:], name=column), ["effect", "lower", "upper"]
         )
         curves.append(
-            frame.join(
-                pd.DataFrame({name: setting[name] for name in partners}, frame.index.unique()), rsuffix="_at"
-            )
+            pd.concat([frame, pd.DataFrame({name: setting[name] for name in partners}, frame.index)], axis=1)
         )
     result = pd.concat(curves)
     result.attrs["reference"] = float(table.raw(column)[0])

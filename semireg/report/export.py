@@ -9,7 +9,7 @@ from semireg.arrays import Array, chunks
 from semireg.errors import SemiregError
 from semireg.report.coefficients import coefficient_draws, pruned, scale_draws
 from semireg.report.details import Fitted, Training
-from semireg.report.prediction import needs_rows
+from semireg.report.prediction import link_draws, needs_rows
 
 CHAINS = 4  # independent draws are dealt into this many, since ArviZ's summaries want several
 
@@ -54,11 +54,9 @@ def _variable(name: str) -> str:
 
 def _pointwise(fitted: Fitted, training: Training) -> Array:
     """Each row's log-likelihood under each draw, given its own group's intercept: (draws, rows)."""
-    model, posterior, design = fitted.model, fitted.posterior, training.design
+    model, posterior, design, codes = fitted.model, fitted.posterior, training.design, training.group_codes
     result, aux = np.empty((len(posterior.draws), len(training.y))), model.aux(posterior.draws)
     for rows in chunks(len(training.y), 32):
-        eta = design.values[rows] @ posterior.draws[:, : model.width].T + design.offset[rows, None]
-        if fitted.group_effects and training.group_codes is not None:
-            eta += fitted.group_effects.draws(posterior, training.group_codes[rows])[1]
+        eta = link_draws(fitted, design[rows], None if codes is None else codes[rows])
         result[:, rows] = model.family.score(training.y[rows, None], eta, aux).value.T
     return result

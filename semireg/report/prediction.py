@@ -17,6 +17,7 @@ from semireg.report import novelty
 from semireg.report.coefficients import limits
 from semireg.report.details import Fitted, Training
 from semireg.schema import read_new
+from semireg.source import Source
 from semireg.table import Table
 
 BATCH = 32_768
@@ -58,6 +59,10 @@ def predict(
         training = needs_rows(training)
         codes = training.group_codes if conditional else None
         return _label(fitted, summarise(fitted, training.design, codes, request), training.index, request)
+    if conditional:  # read together, so that one value in a dict serves all the groups named beside it
+        variables = fitted.model.variables
+        names = [*(v.name for v in variables), *(name for g in fitted.model.groupings for name in g.columns)]
+        data = Source(data).frame(names, [v.name for v in variables if v.kind == "image"])
     table = read_new(fitted.model.variables, data)
     codes = _group_codes(fitted, data) if conditional else None
     classes = 1 if request.linear else fitted.model.family.classes
@@ -112,54 +117,57 @@ def _cutpoint_row(fitted: Fitted) -> Array:
 def _through_draws(fitted: Fitted, design: Design, codes: Array | None, request: Request) -> Array:
     """For predictions that depend on more than each row's place on the link scale."""
     model, posterior = fitted.model, fitted.posterior
-    keys = [design.offset, design.disagreement, *([] if codes is None else codes.T)]
-    first, kind = distinct(design.values, *keys) or (slice(None), slice(None))
-    design, codes = design[first], None if codes is None else codes[first]
-    values = design.values - _cutpoint_row(fitted) if request.linear else design.values
-    aux, group_sds = model.aux(posterior.draws), model.group_sds(posterior.draws, posterior.block_sds)
-    unknown = np.ones((len(values), len(group_sds)), bool) if codes is None else codes < 0
+    codes = np.full((len(design.values), len(model.groupings)), -1) if codes is None else codes
+    first, kind = distinct(design.values, design.offset, design.disagreement, *codes.T) or (slice(None),) * 2
+    design, codes = design[first], codes[first]
+    if request.linear:
+        design = replace(design, values=design.values - _cutpoint_row(fitted))
     result = np.empty(
-        (len(values), 1 + len(request.probabilities), 1 if request.linear else model.family.classes)
+        (len(codes), 1 + len(request.probabilities), 1 if request.linear else model.family.classes)
     )
-    for pattern in np.unique(unknown, axis=0) if len(group_sds) else [np.zeros(0, bool)]:
-        spread = np.sqrt(pattern @ group_sds**2) if pattern.any() else None
-
-        def expected(eta: Array, aux: Array, spread: Array | None) -> Array:
-            found = eta if request.linear else model.family.mean(eta, aux, spread)
-            return found.reshape(-1, *eta.shape).swapaxes(0, 1)  # rows, classes, draws
-
-        alike = np.flatnonzero((unknown == pattern).all(1))
-        at_estimate = posterior.df is not None
+    at_estimate = posterior.df is not None
+    pattern = (codes < 0) @ 2 ** np.arange(codes.shape[1])  # which of a row's groups are new
+    for alike in (np.flatnonzero(pattern == value) for value in np.unique(pattern)):
+        if at_estimate:
+            for rows in (alike[part] for part in chunks(len(alike), 4096)):
+                eta = link_draws(fitted, design[rows], codes[rows], at_estimate=True)
+                result[rows, 0] = _expected(fitted, eta, posterior.mean[None], codes[rows[0]] < 0, request)[
+                    ..., 0
+                ]
         for rows in (
-            alike[part]
-            for part in chunks(len(alike), 8 if request.probabilities or not at_estimate else 4096)
+            alike[part] for part in chunks(len(alike), 8) if request.probabilities or not at_estimate
         ):
-            centre = design.offset[rows] + values[rows] @ posterior.mean[: model.width]
-            shift: Any = design.offset[rows, None]
-            if codes is not None and fitted.group_effects:
-                own, own_draws = fitted.group_effects.draws(posterior, codes[rows])
-                centre, shift = centre + own, shift + own_draws
-            if at_estimate:
-                point = posterior.mean[None]
-                sd = (
-                    None
-                    if spread is None
-                    else np.sqrt(pattern @ model.group_sds(point, posterior.block_sds) ** 2)
-                )
-                result[rows, 0] = expected(centre[:, None], model.aux(point), sd)[..., 0]
-                if not request.probabilities:
-                    continue
-            eta = values[rows] @ posterior.draws[:, : model.width].T + shift
-            found = expected(eta, aux, spread)
+            eta, new = link_draws(fitted, design[rows], codes[rows]), codes[rows[0]] < 0
+            found = _expected(fitted, eta, posterior.draws, new, request)
             if not at_estimate:
                 result[rows, 0] = found.mean(-1)
+            if request.probabilities and design.disagreement[rows].any():
+                eta += np.outer(design.disagreement[rows], posterior.noise[::-1])
+                found = _expected(fitted, eta, posterior.draws, new, request)
             if request.probabilities:
-                if design.disagreement.any():
-                    found = expected(
-                        eta + np.outer(design.disagreement[rows], posterior.noise[::-1]), aux, spread
-                    )
                 result[rows, 1:] = quantiles(found, request.probabilities).swapaxes(1, 2)
     return result[kind]
+
+
+def link_draws(fitted: Fitted, design: Design, codes: Array | None, at_estimate: bool = False) -> Array:
+    """The link scale, with the intercepts of the groups that ``codes`` knows: (rows, draws), or (rows, 1)."""
+    posterior, effects = fitted.posterior, fitted.group_effects
+    weights = (posterior.mean[None] if at_estimate else posterior.draws)[:, : fitted.model.width]
+    eta = design.values @ weights.T + design.offset[:, None]
+    if effects and codes is not None and (codes >= 0).any():
+        eta += effects.means(codes)[:, None] if at_estimate else effects.draws(posterior, codes)
+    return eta
+
+
+def _expected(fitted: Fitted, eta: Array, parameters: Array, new: Array, request: Request) -> Array:
+    """The prediction under each of ``parameters``, averaged over the ``new`` groupings: (rows, classes, draws)."""
+    model = fitted.model
+    if request.linear:
+        return eta[:, None]
+    spread = (
+        np.sqrt(new @ model.group_sds(parameters, fitted.posterior.block_sds) ** 2) if new.any() else None
+    )
+    return model.family.mean(eta, model.aux(parameters), spread).reshape(-1, *eta.shape).swapaxes(0, 1)
 
 
 def _new_outcome(fitted: Fitted, design: Design, codes: Array | None, request: Request) -> Array:
@@ -167,13 +175,12 @@ def _new_outcome(fitted: Fitted, design: Design, codes: Array | None, request: R
     centre = design.offset + design.values @ posterior.mean[: model.width]
     variance = posterior.sd(design.values) ** 2
     group_variances = (model.group_sds(posterior.draws, posterior.block_sds) ** 2).mean(1)
-    if codes is None or fitted.group_effects is None:
+    if codes is None:
         variance += group_variances.sum()
     else:
+        centre = link_draws(fitted, design, codes, at_estimate=True)[:, 0]
         for rows in chunks(len(centre), 64):
-            own, own_draws = fitted.group_effects.draws(posterior, codes[rows])
-            centre[rows] += own
-            variance[rows] = (design.values[rows] @ posterior.draws[:, : model.width].T + own_draws).var(1)
+            variance[rows] = link_draws(fitted, design[rows], codes[rows]).var(1)
         variance += (codes < 0) @ group_variances
     sd = np.sqrt(variance + design.disagreement**2)
     aux, aux_variance = model.aux(np.stack([posterior.mean, posterior.covariance.diagonal()])).T

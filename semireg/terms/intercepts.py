@@ -4,7 +4,7 @@ The factor with the most groups is integrated out by quadrature. Any others beco
 under a learnt SD, which suits the few, large groups that centres or raters are.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -91,23 +91,43 @@ class Intercepts:
         enough = [levels for levels in self.levels if len(levels.names) >= 30]
         return enough[-1].codes if enough else self.integrated
 
-    def add_crossed(self, regression: Regression) -> Regression:
-        for grouping, levels in zip(self.groupings[1:], self.levels[1:], strict=True):
+    def complete(self, regression: Regression, samples_scales: bool) -> Regression:
+        """Add the indicator columns. A few large groups are not integrated out where their SD is sampled.
+
+        The intercept's uncertainty then grows with that SD, and only as a block is this funnel straightened.
+        """
+        few = np.clip(len(regression.y) // 15, 8, 30)
+        first = 0 if samples_scales and self.groupings and self.groupings[0].count <= few else 1
+        for grouping, levels in zip(self.groupings[first:], self.levels[first:], strict=True):
             block = Block(grouping.name, grouping.count, SCALE_PRIOR * regression.unit, learnt=True)
             regression = regression.extend(np.eye(grouping.count)[levels.codes], 0.0, (block,))
-        return regression
+        return regression if first else replace(regression, group=None)
 
     def split(self, posterior: Posterior, laplace: Laplace) -> tuple[Posterior, "GroupEffects | None"]:
         """Take everything about single groups out of the posterior, since it is saved only on request."""
-        if not isinstance(laplace.likelihood, Groups):
+        if not self.groupings:
             return posterior, None
         width, crossed = laplace.regression.width, sum(grouping.count for grouping in self.groupings[1:])
-        own = np.arange(width - crossed, width)
-        kept = np.delete(np.arange(len(posterior.mean)), own)
-        mean, sd, slope = laplace.likelihood.intercepts(posterior.mean)
+        if isinstance(laplace.likelihood, Groups):
+            mean, sd, slope = laplace.likelihood.intercepts(posterior.mean)
+        else:
+            count = self.groupings[0].count
+            width -= count
+            first = np.arange(width - crossed, width - crossed + count)
+            log_sd = np.log(posterior.block_sds[:, [-len(self.groupings)]])
+            own, rest = (
+                posterior.draws[:, first],
+                np.hstack([np.delete(posterior.draws, first, axis=1), log_sd]),
+            )
+            posterior = Posterior.from_draws(rest, posterior.block_sds, posterior.chains)
+            mean, spread = own.mean(0), rest.std(0)
+            slope = np.linalg.lstsq((rest - posterior.mean) / spread, own - mean)[0].T / spread
+            sd = (own - rest @ slope.T).std(0)
+        others = np.arange(width - crossed, width)
+        kept = np.delete(np.arange(len(posterior.mean)), others)
         labels = tuple(levels.names for levels in self.levels)
         effects = GroupEffects(
-            labels, mean, sd, slope[:, [*kept, *own]], posterior.mean[own], posterior.draws[:, own]
+            labels, mean, sd, slope[:, [*kept, *others]], posterior.mean[others], posterior.draws[:, others]
         )
         return posterior.keeping(kept), effects
 
@@ -144,20 +164,26 @@ class GroupEffects:
             [f.recode(match(f, known), known).codes for f, known in zip(found, self.labels, strict=True)]
         )
 
-    def draws(self, posterior: Posterior, codes: Array) -> tuple[Array, Array]:
-        """The sum of each row's known intercepts: its mean (rows,) and its draws (rows, draws)."""
-        first, known = codes[:, 0], codes[:, 0] >= 0
-        moves = np.hstack([posterior.draws - posterior.mean, self.crossed_draws - self.crossed_mean])
-        mean = self.mean[first] * known
-        draws = (
-            self.mean[first, None] + self.slope[first] @ moves.T + np.outer(self.sd[first], posterior.noise)
-        ) * known[:, None]
-        start = 0
-        for labels, code in zip(self.labels[1:], codes.T[1:], strict=True):
-            mean += self.crossed_mean[start + code] * (code >= 0)
-            draws += self.crossed_draws.T[start + code] * (code >= 0)[:, None]
-            start += len(labels)
-        return mean, draws
+    def means(self, codes: Array) -> Array:
+        """The sum of each row's known intercepts."""
+        return (
+            self.mean[codes[:, 0]] * (codes[:, 0] >= 0)
+            + self._crossed(self.crossed_mean[:, None], codes)[:, 0]
+        )
+
+    def draws(self, posterior: Posterior, codes: Array) -> Array:
+        """Draws of that sum, (rows, draws)."""
+        first, size = codes[:, 0], len(posterior.mean)
+        slope = self.slope[first]
+        centre = self.mean[first] - slope @ np.append(posterior.mean, self.crossed_mean)
+        moved = slope[:, :size] @ posterior.draws.T + slope[:, size:] @ self.crossed_draws.T
+        own = centre[:, None] + moved + np.outer(self.sd[first], posterior.noise)
+        return own * (first >= 0)[:, None] + self._crossed(self.crossed_draws.T, codes)
+
+    def _crossed(self, values: Array, codes: Array) -> Array:
+        """Sum the rows of ``values`` that belong to each row's known groups, beyond its first."""
+        starts = np.cumsum([0, *map(len, self.labels[1:])])[:-1]
+        return (values[starts + codes[:, 1:]] * (codes[:, 1:, None] >= 0)).sum(1)
 
     def table(self, groupings: tuple[Grouping, ...], posterior: Posterior) -> pd.DataFrame:
         moves = np.hstack([posterior.draws, self.crossed_draws])
