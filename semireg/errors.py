@@ -3,7 +3,9 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
@@ -11,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 _PACKAGE = str(Path(__file__).parent / "_")[:-1]
+_GATHERED: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
 
 
 class SemiregError(ValueError):
@@ -23,11 +26,25 @@ class SemiregWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn, pointing at the caller's line and not at ours."""
+    if (gathered := _GATHERED.get()) is not None:
+        gathered.append(message)
+        return
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, SemiregWarning, stacklevel=level)
+
+
+@contextmanager
+def gathered_warnings() -> Iterator[list[str]]:
+    """Collect what ``warn`` would say. Unlike ``warnings.catch_warnings``, this is safe in threads."""
+    messages: list[str] = []
+    token = _GATHERED.set(messages)
+    try:
+        yield messages
+    finally:
+        _GATHERED.reset(token)
 
 
 def listing(items: Iterable[Any], most: int = 8) -> str:
@@ -36,13 +53,18 @@ def listing(items: Iterable[Any], most: int = 8) -> str:
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
-def suggestion(name: Any, known: Iterable[Any]) -> str:
-    """Name the nearest known names, or else the first few."""
+def nearest(name: Any, known: Iterable[Any]) -> str:
+    """Name the known names that ``name`` may be a slip for, if there are any."""
     names = [str(item) for item in known]
     near = difflib.get_close_matches(str(name)[:100].casefold(), [n.casefold() for n in names])
-    if near:
-        return f"Did you mean {listing(repr(n) for n in names if n.casefold() in near)}?"
-    return f"Choose from: {listing(names, 12)}."
+    found = [repr(n) for close in dict.fromkeys(near) for n in names if n.casefold() == close]
+    return f"Did you mean {listing(found)}?" if found else ""
+
+
+def suggestion(name: Any, known: Iterable[Any]) -> str:
+    """Name the nearest known names, or else the first few."""
+    names = list(known)
+    return nearest(name, names) or f"Choose from: {listing(names, 12)}."
 
 
 def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
