@@ -10,6 +10,8 @@ from semireg.methods.toolchain import install_stan
 from semireg.result import Fit
 from semireg.terms.prior import Normal
 from semireg.vision.cache import clear_cache
+from semireg.workflows.comparison import compare
+from semireg.workflows.validation import CrossValidation, Resampling, cross_validate, resample
 
 __version__ = version("semireg")
 
@@ -17,15 +19,20 @@ __all__ = [
     "MCMC",
     "MLE",
     "TMVI",
+    "CrossValidation",
     "EvidenceARD",
     "Fit",
     "GaussVI",
     "Normal",
+    "Resampling",
     "SemiregError",
     "SemiregWarning",
     "clear_cache",
+    "compare",
+    "cross_validate",
     "datasets",
     "fit",
     "install_stan",
     "load",
+    "resample",
 ]

@@ -10,7 +10,17 @@ import numpy as np
 import pandas as pd
 
 from semireg.errors import SemiregError, check_flag
-from semireg.report import coefficients, effects, export, novelty, prediction, storage
+from semireg.report import (
+    coefficients,
+    effects,
+    evaluation,
+    export,
+    held_out,
+    marginal,
+    novelty,
+    prediction,
+    storage,
+)
 from semireg.report.details import Fitted, Training
 from semireg.report.summary import Summary, summary
 from semireg.schema import read_new
@@ -193,6 +203,48 @@ class Fit:
         Terms are measured from their training mean, and their means add up to ``predict(which="linear")``.
         """
         return effects.effects(self._fitted, data, alpha)
+
+    def marginal_effects(self, data: Any, alpha: float = 0.05) -> pd.DataFrame:
+        """The change in the predicted mean for each predictor, averaged over the rows of ``data``.
+
+        Columns are ``estimate``, ``se``, ``lower``, ``upper`` and ``change``, which says what is changed: a
+        number's slope per unit, or a level against the reference. An ordinal model has a row for each class.
+        The intervals cover the model's uncertainty, with the rows taken as given.
+        """
+        return marginal.marginal_effects(self._fitted, data, alpha)
+
+    def evaluate(
+        self,
+        data: Any,
+        groups: str | None = None,
+        threshold: float | None = None,
+        alpha: float = 0.05,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Score the predictions for ``data``: columns ``estimate``, ``lower`` and ``upper``.
+
+        A binary outcome has the rows ``log_score``, ``auc``, ``brier``, ``calibration_intercept``,
+        ``calibration_slope`` and ``observed_expected``. Other families have those that suit them.
+
+        Args:
+            data: Rows that the model was not fitted on; others give optimistic scores.
+            groups: A column that names the patient. Intervals then come from resampling patients; without
+                it they are analytic (DeLong's for the AUC) and take the rows as independent.
+            threshold: Adds ``sensitivity``, ``specificity``, ``ppv`` and ``npv``. A risk at or above it is positive.
+            alpha: One minus the intervals' level.
+            seed: For the resampling.
+        """
+        coefficients.limits(alpha)
+        if threshold is not None:
+            held_out.check_cut_off(self._fitted.model.family, "threshold", threshold)
+        (rows,), codes = held_out.read([self._fitted], data, groups)
+        return evaluation.scores(rows.cut(threshold), codes, alpha, seed)
+
+    def threshold(self, data: Any, sensitivity: float = 0.9) -> float:
+        """The highest cut-off that reaches this sensitivity on ``data``, which should not be the test rows."""
+        held_out.check_cut_off(self._fitted.model.family, "sensitivity", sensitivity)
+        (rows,), _ = held_out.read([self._fitted], data)
+        return held_out.cut_off(rows.y, rows.mean[:, 0], sensitivity)
 
     def group_effects(self) -> pd.DataFrame:
         """The ``mean`` and ``sd`` of each group's random intercept."""

@@ -1,0 +1,122 @@
+"""The rows of a workflow: read and checked once, so that every fit on a part of them agrees."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg import api
+from semireg.arrays import Array
+from semireg.errors import SemiregError, check_choice, check_count, gathered_warnings, suggestion, warn
+from semireg.families import FAMILIES, Family
+from semireg.fitting import read_sample
+from semireg.language.formula import Formula
+from semireg.model import outcome_table
+from semireg.report.held_out import HeldOut, cut_off, score_rows
+from semireg.result import Fit
+from semireg.rows import MISSING, counts
+from semireg.schema import read_columns, read_new
+from semireg.source import Source
+from semireg.table import Levels, Table
+from semireg.terms import LEARNERS
+from semireg.terms.intercepts import Intercepts, group_levels
+from semireg.terms.linear import learn_linear
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """``frame`` has the rows used, with each column's kind settled and nothing imputed.
+
+    ``used`` gives their places in the caller's ``index``. ``groups`` codes the units that no split may separate.
+    """
+
+    frame: pd.DataFrame
+    used: Array
+    index: pd.Index
+    family: Family
+    y: Array
+    groups: Array | None
+    options: dict[str, Any]
+
+    @property
+    def seed(self) -> int:
+        return int(self.options["seed"])
+
+    def fit(self, formula: Formula, rows: Any = slice(None), **changes: Any) -> Fit:
+        return api.fit(formula, self.frame.iloc[rows], **self.options | changes)
+
+    def test(
+        self, formula: Formula, test: Array, sensitivity: float | None = None, **changes: Any
+    ) -> HeldOut:
+        """Fit to all rows but those at the places ``test``, and predict those."""
+        train = np.delete(np.arange(len(self.y)), test)
+        try:
+            fit = self.fit(formula, train, **changes)
+            table = read_new(fit._fitted.model.variables, self.frame.iloc[test])
+            found = score_rows(fit._fitted, table, self.y[test])
+        except SemiregError as error:
+            raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
+        if sensitivity is None:
+            return found
+        return found.cut(cut_off(self.y[train], fit.fittedvalues.to_numpy(), sensitivity))
+
+
+def read_cohort(
+    formula: Formula, source: Source, groups: str | None, given: dict[str, Any]
+) -> tuple[Cohort, Table]:
+    """Also returns the rows as a fit to all of them would see them."""
+    options = _fit_options(given) | {"groups": groups, "progress": False, "n_jobs": 1}
+    sample = read_sample(formula, source, groups, options["missing"])
+    table, label = sample.table, formula.outcome.label
+    observed = outcome_table(formula.outcome.freeze(table), table)
+    if getattr(observed.columns[label], "ndim", 1) > 1:
+        raise SemiregError(f"the outcome {label} must be one column.")
+    if formula.outcome.freeze(table).source != formula.outcome.source:
+        raise SemiregError(
+            f"the outcome {label} depends on all rows, so each split would model a different one. "
+            "Compute it as a column first."
+        )
+    family = FAMILIES[options["family"]].learn(observed, label, options["event"])
+
+    roles = dict.fromkeys(table.columns, "group") | dict.fromkeys(formula.outcome.columns, "outcome")
+    whole = read_columns(source, roles | formula.roles())
+    frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
+    used = read_sample(formula, Source(frame), groups, options["missing"]).table.index.to_numpy()
+    if sample.dropped:
+        lost = sample.total - table.size
+        warn(f"dropped {lost:,} of {sample.total:,} rows with missing values ({counts(sample.dropped)}).")
+    intercepts = Intercepts.read([call for call in formula.calls if call.function == "|"], table)
+    codes = intercepts.for_splits() if groups is None else group_levels(table, (groups,)).codes
+    y = family.encode(observed, label)
+    return Cohort(frame.iloc[used].set_axis(table.index), used, whole.index, family, y, codes, options), table
+
+
+def check_terms(formula: Formula, table: Table, progress: bool) -> None:
+    """Raise on all rows what a fit would, so that an unreadable image does not wait for its fold."""
+    learn_linear(formula.linear, table, needs_constant=True)
+    with gathered_warnings():  # each fit repeats them
+        for call in formula.calls:
+            if call.function in LEARNERS:
+                LEARNERS[call.function](call, table, progress)
+
+
+def _fit_options(given: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(api.fit).parameters.values()
+    options = {p.name: p.default for p in parameters if p.default is not p.empty}
+    for name in given.keys() - options.keys():
+        raise SemiregError(f"there is no option {name!r}. {suggestion(name, options)}")
+    options |= given
+    check_choice("family", options["family"], FAMILIES)
+    check_choice("missing", options["missing"], MISSING)
+    check_count("seed", options["seed"], 0, 2**32 - 1)
+    options["method"] = api.resolve_method(options["method"])
+    options["method"].check()
+    return options
+
+
+def _settled(values: Any) -> Any:
+    if isinstance(values, Levels):
+        return pd.Categorical.from_codes(values.codes, values.names, values.ordered)
+    return pd.Series(values, dtype=values.dtype)

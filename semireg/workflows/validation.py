@@ -1,0 +1,209 @@
+"""``cross_validate`` and ``resample``."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg import api
+from semireg.arrays import Array
+from semireg.errors import SemiregError, check_count, check_fraction
+from semireg.language.formula import Formula
+from semireg.report import evaluation
+from semireg.report.coefficients import limits
+from semireg.report.held_out import HeldOut, check_cut_off, labelled
+from semireg.schema import read_columns
+from semireg.source import Source
+from semireg.table import Levels
+from semireg.workflows.cohort import Cohort, check_terms, read_cohort
+from semireg.workflows.jobs import Workers
+from semireg.workflows.splits import Splitter, strata_of
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CrossValidation:
+    """What ``cross_validate`` found.
+
+    Attributes:
+        scores: Of all out-of-fold predictions together, shaped as ``Fit.evaluate``.
+        predictions: Out-of-fold, on the caller's index; NaN for a row that was not scored.
+        folds: Each row's fold, from 0; missing for a row that was not scored.
+        fold_scores: One row of scores for each fold.
+    """
+
+    scores: pd.DataFrame
+    predictions: Any
+    folds: pd.Series
+    fold_scores: pd.DataFrame
+    _rows: HeldOut = field(kw_only=True)
+    _groups: Array | None = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        return f"{len(self.fold_scores)}-fold cross-validation on {len(self._rows.y):,} rows\n{self.scores}"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Resampling:
+    """What ``resample`` found.
+
+    Attributes:
+        scores: Each score's ``median``, ``lower_quartile``, ``upper_quartile`` and ``iqr``, over the splits
+            that define it. They describe how splits differ, and are not a confidence interval.
+        repeats: One row of scores for each split.
+    """
+
+    scores: pd.DataFrame
+    repeats: pd.DataFrame
+
+    def __repr__(self) -> str:
+        return f"Test scores over {len(self.repeats)} splits\n{self.scores}"
+
+
+def cross_validate(
+    formula: str,
+    data: Any,
+    folds: int = 5,
+    groups: str | None = None,
+    n_jobs: int | None = None,
+    *,
+    threshold: float | None = None,
+    sensitivity: float | None = None,
+    alpha: float = 0.05,
+    progress: bool = True,
+    **options: Any,
+) -> CrossValidation:
+    """Predict every row from a model that did not see it, and score those predictions.
+
+    Folds are stratified by the outcome. Scaling, imputation, networks and cut-offs are learnt within each.
+
+    Args:
+        formula: As for ``fit``.
+        data: As for ``fit``.
+        folds: How many.
+        groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A patient's
+            rows stay in one fold, and intervals come from resampling patients.
+        n_jobs: Workers, as in joblib. An active joblib backend is used.
+        threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
+        sensitivity: Instead of ``threshold``: choose the cut-off that reaches this on each fold's training rows.
+        alpha: One minus the intervals' level.
+        progress: Show a progress bar.
+        **options: For ``fit``. ``seed`` also decides the folds.
+    """
+    check_count("folds", folds, 2, 100_000)
+    limits(alpha)
+    workers, source = Workers(n_jobs, progress), Source(data)
+    parsed = api.parse(formula, source, groups)
+    cohort, table = read_cohort(parsed, source, groups, options)
+    _check_cut_offs(cohort, threshold, sensitivity)
+    check_terms(parsed, table, progress)
+    split = Splitter(cohort, parsed, table, []).folds(folds)
+    tests = test_sets(split)
+    parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity)
+
+    rows, order = HeldOut.pooled(parts), np.concatenate(tests)
+    mean, fold = np.full((len(cohort.index), rows.mean.shape[1]), np.nan), np.full(len(cohort.index), np.nan)
+    mean[cohort.used[order]], fold[cohort.used[order]] = rows.mean, split[order]
+    codes = None if cohort.groups is None else cohort.groups[order]
+    return CrossValidation(
+        evaluation.scores(rows, codes, alpha, cohort.seed),
+        labelled(cohort.family, mean, cohort.index),
+        pd.Series(fold, cohort.index, "Int64", "fold"),
+        pd.DataFrame(map(evaluation.estimates, parts), pd.Index([split[t[0]] for t in tests], name="fold")),
+        _rows=rows,
+        _groups=codes,
+    )
+
+
+def resample(
+    formula: str,
+    data: Any,
+    repeats: int = 100,
+    test_size: float = 0.3,
+    strata: str | Sequence[str] | None = None,
+    groups: str | None = None,
+    n_jobs: int | None = None,
+    *,
+    threshold: float | None = None,
+    sensitivity: float | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Resampling:
+    """Fit and test on many random splits, to judge a kind of model and not one fit.
+
+    Args:
+        formula: As for ``fit``.
+        data: As for ``fit``.
+        repeats: How many splits.
+        test_size: The share of rows to test on, or their number. With groups it is met on average.
+        strata: Columns, such as the centre, that splits balance as well as the outcome.
+        groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A patient's
+            rows stay on one side.
+        n_jobs: Workers, as in joblib. An active joblib backend is used.
+        threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
+        sensitivity: Instead of ``threshold``: choose the cut-off that reaches this on each split's training rows.
+        progress: Show a progress bar.
+        **options: For ``fit``. ``seed`` also decides the splits.
+    """
+    check_count("repeats", repeats, 1, 100_000)
+    workers, source = Workers(n_jobs, progress), Source(data)
+    parsed = api.parse(formula, source, groups)
+    cohort, table = read_cohort(parsed, source, groups, options)
+    if isinstance(test_size, Integral):
+        check_count("test_size", test_size, 2, table.size - 2)
+        test_size = int(test_size) / table.size
+    check_fraction("test_size", test_size)
+    _check_cut_offs(cohort, threshold, sensitivity)
+    balanced = _strata(source, strata, cohort.used)
+    check_terms(parsed, table, progress)
+    tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
+    parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
+
+    each = pd.DataFrame(map(evaluation.estimates, parts)).rename_axis("repeat")
+    scores = each.quantile([0.5, 0.25, 0.75]).T.set_axis(
+        ["median", "lower_quartile", "upper_quartile"], axis=1
+    )
+    return Resampling(scores.assign(iqr=scores["upper_quartile"] - scores["lower_quartile"]), each)
+
+
+def test_sets(split: Array) -> list[Array]:
+    return [np.flatnonzero(split == fold) for fold in np.unique(split[split >= 0])]
+
+
+def _test_all(
+    workers: Workers,
+    description: str,
+    cohort: Cohort,
+    formula: Formula,
+    tests: list[Array],
+    threshold: float | None,
+    sensitivity: float | None,
+) -> list[HeldOut]:
+    parts = workers.run(description, [partial(cohort.test, formula, test, sensitivity) for test in tests])
+    workers.report()
+    return [part.cut(threshold) for part in parts]
+
+
+def _check_cut_offs(cohort: Cohort, threshold: float | None, sensitivity: float | None) -> None:
+    if threshold is not None and sensitivity is not None:
+        raise SemiregError("threshold= fixes the cut-off and sensitivity= chooses it. Give only one.")
+    for name, value in {"threshold": threshold, "sensitivity": sensitivity}.items():
+        if value is not None:
+            check_cut_off(cohort.family, name, value)
+
+
+def _strata(source: Source, strata: Any, used: Array) -> list[Array]:
+    """Codes for each column. A missing value is a stratum of its own."""
+    names = [] if strata is None else [strata] if isinstance(strata, str) else strata
+    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+        raise SemiregError("strata must be the name of a column, or a list of names.")
+    columns = read_columns(source, dict.fromkeys(names, "outcome")).columns.values() if names else ()
+    return [
+        v.codes[used]
+        if isinstance(v, Levels)
+        else strata_of(v[used], 10 * len(np.unique(v[used])) < len(used))
+        for v in columns
+    ]
