@@ -5,6 +5,7 @@
 With --design a fifth of the training lesions stand in for the test split, which stays unseen.
 """
 
+import io
 import os
 import sys
 import time
@@ -67,6 +68,13 @@ def altered(rng, lesions, degrees=0, shift=0.0, flip=False, brightness=(1, 1), f
         yield np.rint(image * rng.uniform(*brightness)).clip(0, 255).astype(np.uint8)
 
 
+def saved_as_jpeg(images):
+    for image in images:
+        file = io.BytesIO()
+        Image.fromarray(image).save(file, "jpeg", quality=95)
+        yield np.asarray(Image.open(file))
+
+
 def strangers(lesions):
     rng = np.random.default_rng(0)
     usual = {"degrees": 40, "shift": 0.2, "flip": True, "brightness": (0.5, 1.5)}
@@ -78,6 +86,10 @@ def strangers(lesions):
         kinds[f"{name}, reflect fill, no interpolation"] = altered(
             rng, lesions, fill="reflect", order=0, **ranges
         )
+        for fill in ("nearest", "reflect"):
+            kinds[f"{name}, {fill} fill, saved as JPEG"] = saved_as_jpeg(
+                altered(rng, lesions, fill=fill, **ranges)
+            )
     kinds["rotated up to 40 degrees"] = altered(rng, lesions, degrees=40)
     kinds["shifted up to 20%"] = altered(rng, lesions, shift=0.2)
     kinds["flipped"] = altered(rng, lesions, flip=True)
@@ -109,6 +121,9 @@ def main():
     each = (time.process_time() - learnt) / len(test)
     print(f"CPU time: {learnt - start:.1f} s to learn, {1000 * each:.2f} ms to score an image")
     print(f"{'':48} AUROC  flagged\n{'ordinary':48}        {np.mean(ordinary > 1):6.1%}")
+    originals = np.array(sorted((Path(os.environ["SEMIREG_DATA"]) / "ham10000" / "originals").glob("*.jpg")))
+    flagged = profile.score(read_images(originals, SIZE, originals, False)) > 1
+    print(f"{flagged.sum()} of {len(flagged)} full-size originals are flagged")
     for name, images in strangers(test).items():
         scores = profile.score(images)
         auroc = roc_auc_score(np.repeat([0, 1], [len(test), len(images)]), np.r_[ordinary, scores])

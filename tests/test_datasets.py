@@ -86,7 +86,7 @@ def test_the_cohort_has_the_stated_effects():
     assert_recovers(smf.ols(formulas["thickness"], data).fit(), truth["thickness"])
     assert_recovers(smf.poisson("visits ~ age + sex", data, exposure=data.years).fit(disp=0), truth["visits"])
     high = smf.logit("high ~ age + size", data.assign(high=1 * (data.grade == "high"))).fit(disp=0)
-    assert_recovers(high, truth["grade"] | {"Intercept": -truth["grade"]["medium|high"]})
+    assert_recovers(high, truth["grade"] | {"Intercept": -truth["grade"]["medium/high"]})
     assert (data.groupby("patient")[["age", "sex", "centre"]].nunique() == 1).all(axis=None)
 
 

@@ -68,7 +68,7 @@ def simulate_cohort(n: int, seed: int = 0, *, missing: float = 0.0, patient_sd: 
     frame["thickness"] = rng.normal(link["thickness"], 0.5).round(2)
     frame["visits"] = rng.poisson(years * np.exp(link["visits"]))
     truth["malignant"]["sd(patient)"] = patient_sd
-    truth["grade"] |= {"low|medium": _CUTPOINTS[0], "medium|high": _CUTPOINTS[1]}
+    truth["grade"] |= {"low/medium": _CUTPOINTS[0], "medium/high": _CUTPOINTS[1]}
     truth["thickness"]["sigma"] = 0.5
 
     for name in ("age", "site", "size"):

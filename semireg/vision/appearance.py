@@ -1,4 +1,7 @@
-"""Cheap statistics of how a picture looks: its colour, texture and layout."""
+"""Cheap statistics of how a picture looks: its colour, texture and layout.
+
+Saved models hold aggregates of these, so a change to any of them changes the saved format.
+"""
 
 import numpy as np
 
@@ -17,7 +20,13 @@ def describe(images: Images, rows: Array) -> Array:
         planes = np.moveaxis(images[rows[block]], 3, 1).astype(np.float32, order="C")
         grey = planes.sum(axis=1) / 3
         cells = _cells(planes)
-        statistics = [*_colour(planes, cells), *_texture(planes), *_grain(grey), *_layout(cells)]
+        statistics = [
+            *_colour(planes, cells),
+            *_texture(planes),
+            *_grain(grey),
+            *_edges(grey),
+            *_layout(cells),
+        ]
         parts.append(np.column_stack(statistics).astype(np.float64))
     return np.concatenate(parts)
 
@@ -59,7 +68,7 @@ def _texture(planes: Array) -> list[Array]:
         left, right = total[..., 0:even:2], total[..., 1:even:2]
         first, second = change[..., 0:even:2], change[..., 1:even:2]
         details = [np.abs(d).mean(axis=(2, 3)) / 2 for d in (left - right, first + second, first - second)]
-        statistics += [_log(d[:, 0]) for d in details] + [_log(sum(details)[:, 1:] / 3)]
+        statistics += [_log(d[:, 0]) for d in details] + [_log(np.mean(details, axis=0)[:, 1:])]
         x = (left + right) / 4
     return statistics
 
@@ -82,6 +91,26 @@ def _grain(grey: Array) -> list[Array]:
             ordered = np.sort(part, axis=1)
             count = ordered.shape[1]
             statistics += [ordered[:, :3].mean(axis=1), ordered[:, count // 2], ordered[:, -3:].mean(axis=1)]
+    return statistics
+
+
+def _edges(grey: Array) -> list[Array]:
+    """Change inwards from the outermost pixels, against change along them and change further in.
+
+    A margin filled by repeating its edge has none, even when too thin for a cell or compressed again.
+    """
+    depth = max(grey.shape[1] // 32, 2)
+    turned = grey.transpose(0, 2, 1)
+    sides = np.stack([side[:, : 2 * depth + 1] for side in (grey, grey[:, ::-1], turned, turned[:, ::-1])], 1)
+    inwards, along = np.abs(np.diff(sides, axis=2)), np.abs(np.diff(sides[:, :, :depth], axis=3))
+
+    def thirds(change: Array) -> Array:
+        return _log(np.hstack([part.mean(axis=(2, 3)) for part in np.array_split(change, 3, axis=3)]))
+
+    statistics = []
+    for other in (along, inwards[:, :, depth:]):
+        ratios = np.sort(thirds(inwards[:, :, :depth]) - thirds(other), axis=1)
+        statistics += [ratios[:, :2].mean(axis=1), ratios[:, 6], ratios[:, -2:].mean(axis=1)]
     return statistics
 
 
