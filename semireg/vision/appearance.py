@@ -16,7 +16,8 @@ _FLOOR = 0.05
 def describe(images: Images, rows: Array) -> Array:
     """Return (rows, statistics). Each row depends on its own picture alone."""
     parts = []
-    for block in chunks(len(rows), 2**18 // images.shape[1] ** 2):
+    # Larger blocks spend as long getting fresh memory from the system as computing.
+    for block in chunks(len(rows), 2**17 // images.shape[1] ** 2):
         planes = np.moveaxis(images[rows[block]], 3, 1).astype(np.float32, order="C")
         grey = planes.sum(axis=1) / 3
         cells = _cells(planes)
