@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs vignettes bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each set of extras; "base" is the package alone.
+.PRECIOUS: $(VENV)/.installed-%
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@
+
+demo: $(VENV)/.installed-base
+	$(BIN)/python examples/demo.py
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python -c "import semireg; semireg.install_stan()"
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -c "import semireg; semireg.install_stan()"
+	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/training.py
