@@ -11,11 +11,12 @@ import numpy as np
 
 from semireg.arrays import Array
 from semireg.errors import SemiregError, check_count
+from semireg.families.gaussian import Gaussian
 from semireg.language.call import Call
 from semireg.language.factors import Factor
 from semireg.numerics.laplace import Laplace, approximate, row_information
 from semireg.numerics.network import Layer, Trained, train
-from semireg.numerics.regression import Block
+from semireg.numerics.regression import Block, Regression
 from semireg.progress import bar
 from semireg.records import record
 from semireg.table import Table
@@ -23,7 +24,7 @@ from semireg.terms.base import Columns, Study
 from semireg.terms.coding import Coded, Evaluated, check_width
 from semireg.terms.prior import SLOPE_SD
 
-RANDOM_UNITS = 64
+MOST_ROWS = 20_000  # for the nets that predict linear columns
 
 
 @record
@@ -52,7 +53,7 @@ class Network:
     covers: str
     inputs: Inputs
     layer: Layer
-    random: Layer
+    predictors: tuple[Layer, ...]
     mixing: Array
     blocks: tuple[Block, ...]
     alpha: Array
@@ -60,20 +61,14 @@ class Network:
     warnings: tuple[str, ...]
 
     def columns(self, table: Table) -> Columns:
-        result = _features(self.inputs.values(table), self.layer, self.random) @ self.mixing
+        result = _features(self.inputs.values(table), self.layer, self.predictors) @ self.mixing
         return Columns(result[:, 1:], result[:, 0])
 
 
-def _features(inputs: Array, layer: Layer, random: Layer) -> Array:
-    """A constant, the inputs, random units, the net's value and its Jacobian."""
-    return np.column_stack(
-        [
-            np.ones(len(inputs)),
-            inputs,
-            np.tanh(inputs @ random.weights + random.bias),
-            *layer.linearise(inputs),
-        ]
-    )
+def _features(inputs: Array, layer: Layer, predictors: tuple[Layer, ...]) -> Array:
+    """A constant, the inputs, the predicted linear columns, the net's value and its Jacobian."""
+    predicted = [predictor.value(inputs) for predictor in predictors]
+    return np.column_stack([np.ones(len(inputs)), inputs, *predicted, *layer.linearise(inputs)])
 
 
 @dataclass(frozen=True)
@@ -83,96 +78,91 @@ class _Learner:
     hidden: int
 
     def learn(self, study: Study) -> tuple[Network, Columns]:
-        inputs, base, unit = (
-            self.inputs.values(study.table),
-            approximate(study.regression),
-            study.regression.unit,
-        )
-        net = self._best_start(base, inputs, study)
+        inputs, base = self.inputs.values(study.table), approximate(study.regression)
         own = [frozenset(factor.expression.columns) for factor in self.inputs.factors]
         shared = np.repeat([names in study.sources for names in own], self.inputs.sizes)
-        reported = [j for j, names in enumerate(study.sources) if not names <= frozenset().union(*own)]
-        rng, units = np.random.default_rng(study.seed), RANDOM_UNITS if reported else 0
-        weights = rng.standard_normal((inputs.shape[1], units)) * self._emphasis(net)[:, None]
-        random = Layer(weights, 1.5 * rng.standard_normal(units), np.zeros(units))
-        features = _features(inputs, net.layer, random)
-        information = row_information(study.regression, base.mode)
-        simple = 1 + inputs.shape[1] + units
-        pick = np.eye(features.shape[1])
-
-        sampled = study.method not in ("evidence_ard", "mle")
-        sds = np.repeat(net.sds, np.append(self.inputs.sizes, [1, 1]) * self.hidden)
-        basis = (pick[:, simple + 1 :] * sds)[:, sds > 0]
-        standard = net.layer.vector[sds > 0] / sds[sds > 0]
-        if sampled:
-            # Directions that the data do not inform would only slow the sampler, so they stay at the mode.
-            scaled = features @ basis
-            scaled -= scaled.mean(0)
-            values, vectors = np.linalg.eigh((scaled.T * information) @ scaled)
-            vectors = vectors[:, values > min(0.01, values.max() / 2 - 1e-300)]
-            basis, standard = basis @ vectors, standard @ vectors
-        parts, blocks = [pick[:, simple] - basis @ standard, basis], [Block(self.label, basis.shape[1], 1.0)]
-        if sampled and not shared.all():
-            # Direct paths keep some uncertainty about inputs that the evidence pruned.
-            parts.append(pick[:, 1 : 1 + len(shared)][:, ~shared])
-            blocks.append(Block(self.label, int((~shared).sum()), unit / np.sqrt(len(own)), learnt=True))
-        if reported:
-            # What the inputs say about each linear column is left nearly unpenalised, so that
-            # shrinking the net cannot push their effect into that column's coefficient.
-            fitted = _ridge(features[:, 1:simple], study.regression.design[:, reported], information)
-            parts.append(pick[:, 1:simple] @ fitted)
-            blocks.append(Block(self.label, len(reported), SLOPE_SD * unit))
-        mixing = _identify(np.column_stack(parts), features, shared, information)
-
-        covers = f"all {len(sds)} weights, linearised"
-        covers += f" ({basis.shape[1]} directions that the data inform)" if sampled else ""
-        covers += "; a linear term in one of its inputs is only the trend" if shared.any() else ""
-        alpha = np.maximum(net.sds[:-2], 1e-5) ** -2
-        unsettled = f"the evidence procedure for {self.label} did not converge. Try fewer hidden units."
-        warnings = () if net.converged else (unsettled,)
-        term = Network(
-            self.label,
-            covers,
-            self.inputs,
-            net.layer,
-            random,
-            mixing,
-            tuple(blocks),
-            alpha,
-            net.gamma[:-2],
-            warnings,
+        net, predictors = self._train(base, inputs, study, frozenset().union(*own))
+        features = _features(inputs, net.layer, predictors)
+        _, direct, predicted, value, jacobian = np.split(
+            np.eye(features.shape[1]), np.cumsum([1, len(shared), len(predictors), 1]), axis=1
         )
-        result = features @ mixing
+        information, unit = row_information(study.regression, base.mode), study.regression.unit
+
+        # Scaled by their prior SDs, the weights that were not pruned are standard normal.
+        sds = np.repeat(net.sds, np.append(self.inputs.sizes, [1, 1]) * self.hidden)
+        basis, mode = (jacobian * sds)[:, sds > 0], net.layer.vector[sds > 0] / sds[sds > 0]
+        covers = f"all {len(sds)} weights, linearised"
+        sampled = study.method not in ("evidence_ard", "mle")
+        if sampled:
+            turn = _informed_directions(features @ basis, information)
+            basis, mode = basis @ turn, mode @ turn
+            covers += f" in the {len(mode)} directions that the data inform"
+        # Direct paths keep some uncertainty about inputs that the evidence pruned.
+        direct = direct[:, ~shared & sampled]
+        blocks = (
+            Block(self.label, len(mode), 1.0),
+            Block(self.label, direct.shape[1], unit / np.sqrt(len(own)), learnt=True),
+            Block(self.label, len(predictors), SLOPE_SD * unit),
+        )
+        mixing = np.column_stack([value[:, 0] - basis @ mode, basis, direct, predicted])
+        unsettled = f"the evidence procedure for {self.label} did not converge. Try fewer hidden units."
+        term = Network(
+            label=self.label,
+            covers=covers + "; a linear term in one of its inputs is only the trend" * bool(shared.any()),
+            inputs=self.inputs,
+            layer=net.layer,
+            predictors=predictors,
+            mixing=_identify(mixing, features, shared, information),
+            blocks=tuple(block for block in blocks if block.size),
+            alpha=np.maximum(net.sds[:-2], 1e-5) ** -2,
+            gamma=net.gamma[:-2],
+            warnings=() if net.converged else (unsettled,),
+        )
+        result = features @ term.mixing
         return term, Columns(result[:, 1:], result[:, 0])
 
-    def _best_start(self, base: Laplace, inputs: Array, study: Study) -> Trained:
+    def _train(
+        self, base: Laplace, inputs: Array, study: Study, used: frozenset[str]
+    ) -> tuple[Trained, tuple[Layer, ...]]:
+        """The best start for the outcome, and a net for each linear column that the inputs help to predict.
+
+        Those predictions enter the model nearly unpenalised. Otherwise, shrinking the net would push
+        the inputs' effect into the coefficients of columns that are correlated with them.
+        """
         from joblib import Parallel, delayed
 
-        starts = range(study.restarts)
-        jobs = (delayed(train)(base, inputs, self.inputs.sizes, self.hidden, (study.seed, i)) for i in starts)
+        rows = slice(None, None, 1 + len(inputs) // MOST_ROWS)
+        columns = [
+            study.regression.design[rows, j] for j, names in enumerate(study.sources) if not names <= used
+        ]
+        problems = [(base, inputs, self.hidden)] * study.restarts
+        problems += [(_about_its_mean(column), inputs[rows], 8) for column in columns if np.ptp(column) > 0]
+        jobs = (
+            delayed(train)(start, values, self.inputs.sizes, hidden, (study.seed, i))
+            for i, (start, values, hidden) in enumerate(problems)
+        )
         nets = []
-        with bar(self.label, study.restarts, study.progress) as progress:
+        with bar(self.label, len(problems), study.progress) as progress:
             for net in Parallel(study.n_jobs, return_as="generator")(jobs):
                 nets.append(net)
                 progress.update()
-        return max(nets, key=lambda net: (net.converged, net.log_evidence))
-
-    def _emphasis(self, net: Trained) -> Array:
-        """Weight SDs for random units, which favour the inputs that the net uses."""
-        variance = (net.gamma[:-2] > 0) + 0.1
-        return np.repeat(np.sqrt(2 * variance / variance.sum()), self.inputs.sizes)
+        best = max(nets[: study.restarts], key=lambda net: (net.converged, net.log_evidence))
+        return best, tuple(net.layer for net in nets[study.restarts :] if net.gamma[:-2].any())
 
 
-def _ridge(features: Array, targets: Array, weights: Array) -> Array:
-    """Weighted ridge coefficients for each target, with its penalty chosen by generalised cross-validation."""
-    root = np.sqrt(weights / weights.mean())[:, None]
-    features, targets = ((a - np.average(a, 0, weights)) * root for a in (features, targets))
-    values, vectors = np.linalg.eigh(features.T @ features)
-    along = vectors.T @ features.T @ targets
-    inverse = 1 / (values.clip(0) + np.geomspace(1e-5, 1e2, 22)[:, None] * len(features))
-    residual = (targets**2).sum(0) - (2 * inverse - values * inverse**2) @ along**2
-    free = (len(features) - 1 - 1.4 * inverse @ values).clip(1e-9)  # 1.4 guards against GCV's undersmoothing
-    return vectors @ (inverse[(residual / free[:, None] ** 2).argmin(0)].T * along)
+def _about_its_mean(column: Array) -> Laplace:
+    mean, sd, ones = np.array([column.mean()]), float(column.std()), np.ones((len(column), 1))
+    blocks = (Block("mean", 1, sd),)
+    return approximate(
+        Regression(Gaussian(), column, ones, np.zeros(len(column)), blocks, np.eye(1), mean, mean, sd)
+    )
+
+
+def _informed_directions(columns: Array, information: Array) -> Array:
+    """The other directions would only slow a sampler, so they stay at the mode."""
+    centred = columns - columns.mean(0)
+    values, vectors = np.linalg.eigh((centred.T * information) @ centred)
+    return vectors[:, values >= min(0.01, values.max())]
 
 
 def _identify(mixing: Array, features: Array, shared: Array, weights: Array) -> Array:
