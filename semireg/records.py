@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, dataclass_transform
 
+import numpy as np
+
 T = TypeVar("T")
 
 RECORDS: dict[str, type] = {}
@@ -16,7 +18,15 @@ def record(cls: type[T]) -> type[T]:
     string-keyed dicts of these. The class's name and fields are part of the saved format.
     """
     RECORDS[cls.__name__] = cls
+    cls.__post_init__ = _store_as_saved  # type: ignore[attr-defined]
     return dataclass(frozen=True, eq=False)(cls)
+
+
+def _store_as_saved(item: Any) -> None:
+    """Lay arrays out as ``load`` will, since the layout changes the last digits of a matrix product."""
+    for name, value in vars(item).items():
+        if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+            object.__setattr__(item, name, np.ascontiguousarray(value))
 
 
 @record

@@ -121,6 +121,11 @@ def logistic(t: Tensor) -> tuple[Tensor, Tensor]:
     return softplus, u / (1 + u)
 
 
+def expit(t: Array) -> Array:
+    """Twice as fast as SciPy's, which does not use vector instructions."""
+    return 1 / (1 + np.exp(np.minimum(-t, 700.0)))
+
+
 def logistic_slope(t: Tensor) -> Tensor:
     u = namespace(t).exp(-abs(t))
     return u / (1 + u) ** 2

@@ -3,12 +3,11 @@
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import expit
 
 from semireg.arrays import Array, Tensor
-from semireg.cells import label, levels_in, number
+from semireg.cells import label, levels_in, number, numbers_of
 from semireg.errors import SemiregError, listing
-from semireg.families.base import Family, Score, logistic, logistic_slope
+from semireg.families.base import Family, Score, expit, logistic, logistic_slope
 from semireg.records import record
 from semireg.table import Levels, Table
 
@@ -37,6 +36,8 @@ class Bernoulli(Family):
             raise _not_two(column, levels, len(names))
         if event is not None:
             chosen = _meaning(label(event))
+            if label(event).lower() in _WORDS and not np.isnan(numbers_of(levels.names)).any():
+                chosen = chosen if set(names) == {"0", "1"} else ""  # in 1/2, nothing says that 1 is yes
         elif set(names) == {"0", "1"} and not levels.ordered:
             chosen = "1"
         else:
@@ -89,5 +90,6 @@ def _not_two(column: str, levels: Levels, count: int) -> SemiregError:
     else:
         advice = "Recode it to two, or pass family='ordinal', 'gaussian', 'poisson' or 'negbinomial'."
     return SemiregError(
-        f"the outcome {column!r} has {count} values, but family='bernoulli' needs two: {levels.tally()}. {advice}"
+        f"the outcome {column!r} has {count} values, but family='bernoulli' needs two: "
+        f"{levels.tally()}. {advice}"
     )

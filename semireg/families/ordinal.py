@@ -7,12 +7,12 @@ between cutpoints. With two classes this is the Bernoulli model.
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from semireg.arrays import Array, Tensor, namespace
 from semireg.cells import levels_in, numbers_of
 from semireg.errors import SemiregError
-from semireg.families.base import Family, Score, logistic, logistic_slope, refuse_event
+from semireg.families.base import Family, Score, expit, logistic, logistic_slope, refuse_event
 from semireg.records import record
 from semireg.schema import conform
 from semireg.table import Table

@@ -60,7 +60,7 @@ def executable() -> Path:
 
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                _compile(cmdstan, path)
+                compile_program(PROGRAM, cmdstan, path)
     return path
 
 
@@ -95,7 +95,8 @@ def _download() -> Path:
     return folder
 
 
-def _compile(cmdstan: Path, path: Path) -> None:
+def compile_program(source: Path, cmdstan: Path, path: Path) -> None:
+    """Build in a temporary folder, so that ``path`` appears whole or not at all."""
     # conda's CmdStan works only with its environment's compiler, which nothing has activated for us.
     compilers = sorted([*cmdstan.parent.glob("*-conda-*-c++"), *cmdstan.parent.glob("*-apple-*-clang++")])
     environment = dict(os.environ)
@@ -105,7 +106,7 @@ def _compile(cmdstan: Path, path: Path) -> None:
             "PATH": f"{cmdstan.parent}{os.pathsep}{os.environ.get('PATH', '')}",
         }
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(shutil.copy(PROGRAM, folder)).with_suffix(_EXTENSION)
+        built = Path(shutil.copy(source, folder)).with_suffix(_EXTENSION)
         command = [
             os.environ.get("MAKE", "make"),
             "STANCFLAGS=--O1",

@@ -14,6 +14,7 @@ from semireg.numerics.sampling import covariance_root, normal_draws
 from semireg.records import record
 
 DRAWS = 4096
+FEW_DRAWS = 512
 
 
 @record
@@ -81,6 +82,18 @@ class Posterior:
         count = len(self.draws)
         return np.random.default_rng(0).permutation(ndtri((np.arange(count) + 0.5) / count))
 
+    @cached_property
+    def coarse(self) -> "Posterior":
+        """Enough draws for the mean of a prediction, though not for its tails. For a point estimate, that alone."""
+        return replace(self, draws=self.few(self.draws, self.mean), block_sds=self.few(self.block_sds))
+
+    def few(self, draws: Array, mean: Array | None = None) -> Array:
+        """The draws that ``coarse`` keeps, moved to have exactly this ``mean``."""
+        # Sobol points are even in any leading run, whereas chains must be thinned.
+        step = 1 if self.chains == 1 else max(len(draws) // FEW_DRAWS, 1)
+        kept = draws[::step][: FEW_DRAWS if self.df is None else 1]
+        return kept if mean is None else kept - kept.mean(0) + mean
+
     def sd(self, rows: Array) -> Array:
         """The SD of each ``rows @ w``."""
         width = rows.shape[1]
@@ -144,15 +157,15 @@ class Posterior:
     ) -> Array:
         first, kind = distinct(rows, centre, extra) or (slice(None), slice(None))
         rows, centre, extra = rows[first], centre[first], extra[first]
-        deviations = np.ascontiguousarray((self.draws - self.mean)[:, : rows.shape[1]].T)
-        result = np.empty((len(rows), 1 + len(probabilities)))
-        for part in chunks(len(rows), 16):
-            eta = rows[part] @ deviations + centre[part, None]
-            result[part, 0] = centre[part] if link is None else link(eta).mean(1)
-            if probabilities:
-                result[part, 1:] = quantiles(
-                    eta + extra[part, None] * self.noise if extra.any() else eta, probabilities
-                )
+        result, width = np.empty((len(rows), 1 + len(probabilities))), rows.shape[1]
+        few, every = (np.ascontiguousarray((p.draws - self.mean)[:, :width].T) for p in (self.coarse, self))
+        for part in chunks(len(rows), 64) if link else ():
+            result[part, 0] = link(rows[part] @ few + centre[part, None]).mean(1)  # type: ignore[misc]
+        for part in chunks(len(rows), 8) if probabilities else ():
+            moves = rows[part] @ every
+            if extra[part].any():
+                moves += extra[part, None] * self.noise
+            result[part, 1:] = centre[part, None] + quantiles(moves, probabilities)
         return result[kind]
 
 

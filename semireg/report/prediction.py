@@ -11,6 +11,7 @@ from semireg.arrays import Array, chunks
 from semireg.errors import SemiregError, check_choice, check_flag, warn
 from semireg.families.ordinal import Ordinal
 from semireg.model import Design
+from semireg.numerics.likelihood import TILE
 from semireg.numerics.merging import distinct
 from semireg.numerics.posterior import quantiles
 from semireg.report import novelty
@@ -125,49 +126,45 @@ def _through_draws(fitted: Fitted, design: Design, codes: Array | None, request:
     result = np.empty(
         (len(codes), 1 + len(request.probabilities), 1 if request.linear else model.family.classes)
     )
-    at_estimate = posterior.df is not None
-    pattern = (codes < 0) @ 2 ** np.arange(codes.shape[1])  # which of a row's groups are new
+    coarse, pattern = _coarse(fitted), (codes < 0) @ 2 ** np.arange(codes.shape[1])
     for alike in (np.flatnonzero(pattern == value) for value in np.unique(pattern)):
-        if at_estimate:
-            for rows in (alike[part] for part in chunks(len(alike), 4096)):
-                eta = link_draws(fitted, design[rows], codes[rows], at_estimate=True)
-                result[rows, 0] = _expected(fitted, eta, posterior.mean[None], codes[rows[0]] < 0, request)[
-                    ..., 0
-                ]
-        for rows in (
-            alike[part] for part in chunks(len(alike), 8) if request.probabilities or not at_estimate
-        ):
-            eta, new = link_draws(fitted, design[rows], codes[rows]), codes[rows[0]] < 0
-            found = _expected(fitted, eta, posterior.draws, new, request)
-            if not at_estimate:
-                result[rows, 0] = found.mean(-1)
-            if request.probabilities and design.disagreement[rows].any():
+        new = codes[alike[0]] < 0
+        for rows in (alike[part] for part in chunks(len(alike), TILE // len(coarse.posterior.draws))):
+            result[rows, 0] = _expected(
+                coarse, link_draws(coarse, design[rows], codes[rows]), new, request
+            ).mean(-1)
+        for rows in (alike[part] for part in chunks(len(alike), 8) if request.probabilities):
+            eta = link_draws(fitted, design[rows], codes[rows])
+            if design.disagreement[rows].any():
                 eta += np.outer(design.disagreement[rows], posterior.noise[::-1])
-                found = _expected(fitted, eta, posterior.draws, new, request)
-            if request.probabilities:
-                result[rows, 1:] = quantiles(found, request.probabilities).swapaxes(1, 2)
+            result[rows, 1:] = quantiles(
+                _expected(fitted, eta, new, request), request.probabilities
+            ).swapaxes(1, 2)
     return result[kind]
 
 
-def link_draws(fitted: Fitted, design: Design, codes: Array | None, at_estimate: bool = False) -> Array:
-    """The link scale, with the intercepts of the groups that ``codes`` knows: (rows, draws), or (rows, 1)."""
+def _coarse(fitted: Fitted) -> Fitted:
     posterior, effects = fitted.posterior, fitted.group_effects
-    weights = (posterior.mean[None] if at_estimate else posterior.draws)[:, : fitted.model.width]
-    eta = design.values @ weights.T + design.offset[:, None]
-    if effects and codes is not None and (codes >= 0).any():
-        eta += effects.means(codes)[:, None] if at_estimate else effects.draws(posterior, codes)
+    if effects:
+        effects = replace(effects, crossed_draws=posterior.few(effects.crossed_draws, effects.crossed_mean))
+    return replace(fitted, posterior=posterior.coarse, group_effects=effects)
+
+
+def link_draws(fitted: Fitted, design: Design, codes: Array | None) -> Array:
+    """The link scale, with the intercepts of the groups that ``codes`` knows: (rows, draws)."""
+    eta = design.values @ fitted.posterior.draws[:, : fitted.model.width].T + design.offset[:, None]
+    if fitted.group_effects and codes is not None and (codes >= 0).any():
+        eta += fitted.group_effects.draws(fitted.posterior, codes)
     return eta
 
 
-def _expected(fitted: Fitted, eta: Array, parameters: Array, new: Array, request: Request) -> Array:
-    """The prediction under each of ``parameters``, averaged over the ``new`` groupings: (rows, classes, draws)."""
-    model = fitted.model
+def _expected(fitted: Fitted, eta: Array, new: Array, request: Request) -> Array:
+    """The prediction under each draw, averaged over the ``new`` groupings: (rows, classes, draws)."""
+    model, posterior = fitted.model, fitted.posterior
     if request.linear:
         return eta[:, None]
-    spread = (
-        np.sqrt(new @ model.group_sds(parameters, fitted.posterior.block_sds) ** 2) if new.any() else None
-    )
-    return model.family.mean(eta, model.aux(parameters), spread).reshape(-1, *eta.shape).swapaxes(0, 1)
+    spread = np.sqrt(new @ model.group_sds(posterior.draws, posterior.block_sds) ** 2) if new.any() else None
+    return model.family.mean(eta, model.aux(posterior.draws), spread).reshape(-1, *eta.shape).swapaxes(0, 1)
 
 
 def _new_outcome(fitted: Fitted, design: Design, codes: Array | None, request: Request) -> Array:
@@ -178,9 +175,9 @@ def _new_outcome(fitted: Fitted, design: Design, codes: Array | None, request: R
     if codes is None:
         variance += group_variances.sum()
     else:
-        centre = link_draws(fitted, design, codes, at_estimate=True)[:, 0]
         for rows in chunks(len(centre), 64):
-            variance[rows] = link_draws(fitted, design[rows], codes[rows]).var(1)
+            eta = link_draws(fitted, design[rows], codes[rows])
+            centre[rows], variance[rows] = eta.mean(1), eta.var(1)
         variance += (codes < 0) @ group_variances
     sd = np.sqrt(variance + design.disagreement**2)
     aux, aux_variance = model.aux(np.stack([posterior.mean, posterior.covariance.diagonal()])).T

@@ -164,26 +164,16 @@ class GroupEffects:
             [f.recode(match(f, known), known).codes for f, known in zip(found, self.labels, strict=True)]
         )
 
-    def means(self, codes: Array) -> Array:
-        """The sum of each row's known intercepts."""
-        return (
-            self.mean[codes[:, 0]] * (codes[:, 0] >= 0)
-            + self._crossed(self.crossed_mean[:, None], codes)[:, 0]
-        )
-
     def draws(self, posterior: Posterior, codes: Array) -> Array:
-        """Draws of that sum, (rows, draws)."""
+        """Draws of the sum of each row's known intercepts, (rows, draws)."""
         first, size = codes[:, 0], len(posterior.mean)
         slope = self.slope[first]
         centre = self.mean[first] - slope @ np.append(posterior.mean, self.crossed_mean)
         moved = slope[:, :size] @ posterior.draws.T + slope[:, size:] @ self.crossed_draws.T
         own = centre[:, None] + moved + np.outer(self.sd[first], posterior.noise)
-        return own * (first >= 0)[:, None] + self._crossed(self.crossed_draws.T, codes)
-
-    def _crossed(self, values: Array, codes: Array) -> Array:
-        """Sum the rows of ``values`` that belong to each row's known groups, beyond its first."""
         starts = np.cumsum([0, *map(len, self.labels[1:])])[:-1]
-        return (values[starts + codes[:, 1:]] * (codes[:, 1:, None] >= 0)).sum(1)
+        others = self.crossed_draws.T[starts + codes[:, 1:]] * (codes[:, 1:, None] >= 0)
+        return own * (first >= 0)[:, None] + others.sum(1)
 
     def table(self, groupings: tuple[Grouping, ...], posterior: Posterior) -> pd.DataFrame:
         moves = np.hstack([posterior.draws, self.crossed_draws])
