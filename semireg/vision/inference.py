@@ -15,6 +15,7 @@ from semireg.vision import backbones
 from semireg.vision.ensemble import Ensemble
 from semireg.vision.hardware import repeatable, seeded, tensor, within_memory
 from semireg.vision.networks import Network, Standardise
+from semireg.vision.sharing import recall
 
 
 def apply(
@@ -67,7 +68,7 @@ class Committee:
             return module.eval().requires_grad_(False).to(device)
 
         backbones.check(backbone, size)
-        self.device = device
+        self.device, self.ensemble = device, ensemble
         try:
             with seeded(0), torch.inference_mode(False):
                 self.front = nn.Identity() if shared is None else restore(encoder, shared)
@@ -83,11 +84,17 @@ class Committee:
     def _outputs(self, batch: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
             inputs = self.front(batch)
+        return self._heads(inputs)
+
+    def _heads(self, inputs: torch.Tensor) -> torch.Tensor:
         return torch.stack([member(inputs) for member in self.members], 1)
 
     def outputs(self, images: Any) -> Array:
         """Shape (members, rows, outputs)."""
-        return apply(self._outputs, images, self.device).swapaxes(0, 1).astype(np.float64)
+        frozen = self.ensemble.shared is not None
+        known = recall(self.ensemble.backbone, self.ensemble.views, images) if frozen else None
+        function, inputs = (self._outputs, images) if known is None else (self._heads, known)
+        return apply(function, inputs, self.device).swapaxes(0, 1).astype(np.float64)
 
     def saliency(self, images: Any, weights: Array) -> Array:
         """How strongly each pixel moves the members' mean ``outputs @ weights``; each map peaks at 1."""

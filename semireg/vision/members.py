@@ -19,6 +19,7 @@ from semireg.vision.hardware import spread
 from semireg.vision.inference import apply
 from semireg.vision.networks import Network, Standardise
 from semireg.vision.plan import Plan
+from semireg.vision.sharing import recall
 from semireg.vision.training import Job, Task, Trained, state, train
 
 FEWEST_FOLDS = 3  # with two, each net would see only half of the rows
@@ -48,6 +49,12 @@ def deal(y: Array, groups: Array, folds: int, rng: np.random.Generator) -> Array
     return fold[groups]
 
 
+def frozen_features(plan: Plan, images: Any, device: torch.device, progress: bool) -> Array:
+    if (known := recall(plan.options.backbone, plan.encoder.views, images)) is not None:
+        return known
+    return apply(copy.deepcopy(plan.encoder).eval().to(device), images, device, progress)
+
+
 def train_members(
     plan: Plan,
     images: Any,
@@ -73,7 +80,7 @@ def train_members(
 
     inputs, shared = images, None
     if plan.options.frozen:
-        inputs = apply(copy.deepcopy(plan.encoder).eval().to(device), images, device, progress)
+        inputs = frozen_features(plan, images, device, progress)
         shared = state(plan.encoder)
     build = _builder(plan, inputs, 1 + task.targets.shape[1], rng)
     jobs = [
