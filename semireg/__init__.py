@@ -11,6 +11,7 @@ from semireg.result import Fit
 from semireg.terms.prior import Normal
 from semireg.vision.cache import clear_cache
 from semireg.workflows.comparison import compare
+from semireg.workflows.selection import Selection, select_inputs
 from semireg.workflows.validation import CrossValidation, Resampling, cross_validate, resample
 
 __version__ = version("semireg")
@@ -25,6 +26,7 @@ __all__ = [
     "GaussVI",
     "Normal",
     "Resampling",
+    "Selection",
     "SemiregError",
     "SemiregWarning",
     "clear_cache",
@@ -35,4 +37,5 @@ __all__ = [
     "install_stan",
     "load",
     "resample",
+    "select_inputs",
 ]

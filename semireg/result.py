@@ -22,11 +22,12 @@ from semireg.report import (
     storage,
 )
 from semireg.report.details import Fitted, Training
+from semireg.report.plots.methods import Plots
 from semireg.report.summary import Summary, summary
 from semireg.schema import read_new
 
 
-class Fit:
+class Fit(Plots):
     """A fitted model, from ``semireg.fit`` or ``semireg.load``."""
 
     def __init__(self, fitted: Fitted, training: Training | None = None) -> None:

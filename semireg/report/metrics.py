@@ -156,7 +156,7 @@ def link_scale(mean: Array, link: str) -> Array:
     return np.log(mean.clip(1e-300)) if link == "log" else mean
 
 
-def _moments(eta: Array, link: str) -> tuple[Array, Array]:
+def moments(eta: Array, link: str) -> tuple[Array, Array]:
     """The mean and its derivative."""
     if link == "identity":
         return eta, np.ones_like(eta)
@@ -180,8 +180,8 @@ def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
 
     x, precision = design(eta), 1e-8 * (1 + np.abs(y).max() * (link == "identity"))
     start = np.zeros((1, 1 + slope))
-    change, settled = _solve(x, eta, np.ones((1, len(y))), (y @ x)[None], link, start, precision)
-    fitted, variance = _moments(eta + x @ change[0], link)
+    change, settled = solve(x, eta, np.ones((1, len(y))), (y @ x)[None], link, start, precision)
+    fitted, variance = moments(eta + x @ change[0], link)
     information = (x.T * variance) @ x
     if not settled or np.linalg.eigvalsh(information)[0] < 1e-7:
         return undefined
@@ -195,12 +195,12 @@ def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
     spread = sparse.csr_array((shares, (np.append(left, left + 1), np.tile(rows, 2))), (KNOTS, len(y)))
     # Taking residuals from the interpolated fit makes the estimate solve the knots' equations exactly.
     grid = design(knots)
-    interpolated = spread.T @ (grid * _moments(knots + grid @ change[0], link)[0][:, None])
+    interpolated = spread.T @ (grid * moments(knots + grid @ change[0], link)[0][:, None])
     parts = sparse.vstack([spread, sparse.csr_array((x * (y - fitted)[:, None] + interpolated).T)])
 
     def of(totals: Array) -> Array:
         return reported(
-            _solve(grid, knots, totals[:KNOTS].T, totals[KNOTS:].T, link, change, 1e3 * precision)[0]
+            solve(grid, knots, totals[:KNOTS].T, totals[KNOTS:].T, link, change, 1e3 * precision)[0]
         )
 
     metric = Metric(reported(change)[0], (y - fitted) * (x @ covariance[-1]) / unit, parts, of)
@@ -208,7 +208,7 @@ def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
     return replace(metric, se=np.sqrt(covariance[-1, -1]) / unit) if link == "logit" else metric
 
 
-def _solve(
+def solve(
     x: Array, offset: Array, weights: Array, target: Array, link: str, start: Array, precision: float
 ) -> tuple[Array, bool]:
     """Newton's method for many canonical-link regressions at once, one for each row of ``weights``."""
@@ -216,7 +216,7 @@ def _solve(
     squares = (x[:, :, None] * x[:, None]).reshape(len(x), -1)
     reach, last = np.full((len(weights), 1), np.inf if link == "identity" else 2.0), np.zeros_like(found)
     for _ in range(100):
-        mean, variance = _moments(offset + found[active] @ x.T, link)
+        mean, variance = moments(offset + found[active] @ x.T, link)
         information = ((weights[active] * variance) @ squares).reshape(-1, size, size)
         information += np.eye(size) * (1e-12 * information[:, :1, :1] + 1e-100)
         step = np.linalg.solve(information, (target[active] - (weights[active] * mean) @ x)[..., None])[

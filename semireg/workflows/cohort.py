@@ -1,14 +1,14 @@
 """The rows of a workflow: read and checked once, so that every fit on a part of them agrees."""
 
 import inspect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from semireg import api
-from semireg.arrays import Array
+from semireg.arrays import Array, torch_device
 from semireg.errors import SemiregError, check_choice, check_count, gathered_warnings, suggestion, warn
 from semireg.families import FAMILIES, Family
 from semireg.fitting import read_sample
@@ -23,13 +23,14 @@ from semireg.table import Levels, Table
 from semireg.terms import LEARNERS
 from semireg.terms.intercepts import Intercepts, group_levels
 from semireg.terms.linear import learn_linear
+from semireg.vision.sharing import Features, sharing
 
 
 @dataclass(frozen=True)
 class Cohort:
     """``frame`` has the rows used, with each column's kind settled and nothing imputed.
 
-    ``used`` gives their places in the caller's ``index``. ``groups`` codes the units that no split may separate.
+    ``used`` gives their places in the caller's ``index``. No split may separate rows of one ``groups`` code.
     """
 
     frame: pd.DataFrame
@@ -39,6 +40,7 @@ class Cohort:
     y: Array
     groups: Array | None
     options: dict[str, Any]
+    features: tuple[Features, ...] = ()
 
     @property
     def seed(self) -> int:
@@ -53,9 +55,10 @@ class Cohort:
         """Fit to all rows but those at the places ``test``, and predict those."""
         train = np.delete(np.arange(len(self.y)), test)
         try:
-            fit = self.fit(formula, train, **changes)
-            table = read_new(fit._fitted.model.variables, self.frame.iloc[test])
-            found = score_rows(fit._fitted, table, self.y[test])
+            with sharing(self.features):
+                fit = self.fit(formula, train, **changes)
+                table = read_new(fit._fitted.model.variables, self.frame.iloc[test])
+                found = score_rows(fit._fitted, table, self.y[test])
         except SemiregError as error:
             raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
         if sensitivity is None:
@@ -80,6 +83,8 @@ def read_cohort(
         )
     family = FAMILIES[options["family"]].learn(observed, label, options["event"])
 
+    learn_linear(formula.linear, table, needs_constant=False)  # for its errors
+
     roles = dict.fromkeys(table.columns, "group") | dict.fromkeys(formula.outcome.columns, "outcome")
     whole = read_columns(source, roles | formula.roles())
     frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
@@ -93,13 +98,22 @@ def read_cohort(
     return Cohort(frame.iloc[used].set_axis(table.index), used, whole.index, family, y, codes, options), table
 
 
-def check_terms(formula: Formula, table: Table, progress: bool) -> None:
-    """Raise on all rows what a fit would, so that an unreadable image does not wait for its fold."""
-    learn_linear(formula.linear, table, needs_constant=True)
+def prepared(cohort: Cohort, formula: Formula, table: Table, progress: bool) -> Cohort:
+    """Check the terms on all rows, so that a bad image does not wait for its fold; run frozen backbones."""
     with gathered_warnings():  # each fit repeats them
-        for call in formula.calls:
-            if call.function in LEARNERS:
-                LEARNERS[call.function](call, table, progress)
+        learners = [LEARNERS[c.function](c, table, progress) for c in formula.calls if c.function in LEARNERS]
+    frozen = [learner for learner in learners if hasattr(learner, "plan") and learner.plan.options.frozen]
+    return replace(
+        cohort, features=tuple(_features(one, cohort.options["device"], progress) for one in frozen)
+    )
+
+
+def _features(learner: Any, device: Any, progress: bool) -> Features:
+    from semireg.vision.members import frozen_features
+
+    plan, images = learner.plan, learner.images
+    values = frozen_features(plan, images, torch_device(device), progress)
+    return Features.of(plan.options.backbone, plan.encoder.views, images, values)
 
 
 def _fit_options(given: dict[str, Any]) -> dict[str, Any]:

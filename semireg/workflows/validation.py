@@ -16,10 +16,11 @@ from semireg.language.formula import Formula
 from semireg.report import evaluation
 from semireg.report.coefficients import limits
 from semireg.report.held_out import HeldOut, check_cut_off, labelled
+from semireg.report.plots import performance
 from semireg.schema import read_columns
 from semireg.source import Source
 from semireg.table import Levels
-from semireg.workflows.cohort import Cohort, check_terms, read_cohort
+from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers
 from semireg.workflows.splits import Splitter, strata_of
 
@@ -44,6 +45,18 @@ class CrossValidation:
 
     def __repr__(self) -> str:
         return f"{len(self.fold_scores)}-fold cross-validation on {len(self._rows.y):,} rows\n{self.scores}"
+
+    def plot_roc(self, label: str | None = None, ax: Any = None) -> Any:
+        """As ``Fit.plot_roc``, for the out-of-fold predictions."""
+        return performance.roc(self._rows, label, ax)
+
+    def plot_calibration(self, alpha: float = 0.05, label: str | None = None, ax: Any = None) -> Any:
+        """As ``Fit.plot_calibration``, for the out-of-fold predictions."""
+        return performance.calibration(self._rows, self._groups, label, alpha, ax)
+
+    def plot_decision(self, thresholds: Any = None, label: str | None = None, ax: Any = None) -> Any:
+        """As ``Fit.plot_decision``, for the out-of-fold predictions."""
+        return performance.decision(self._rows, thresholds, label, ax)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -99,8 +112,8 @@ def cross_validate(
     parsed = api.parse(formula, source, groups)
     cohort, table = read_cohort(parsed, source, groups, options)
     _check_cut_offs(cohort, threshold, sensitivity)
-    check_terms(parsed, table, progress)
     split = Splitter(cohort, parsed, table, []).folds(folds)
+    cohort = prepared(cohort, parsed, table, progress)
     tests = test_sets(split)
     parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity)
 
@@ -158,8 +171,8 @@ def resample(
     check_fraction("test_size", test_size)
     _check_cut_offs(cohort, threshold, sensitivity)
     balanced = _strata(source, strata, cohort.used)
-    check_terms(parsed, table, progress)
     tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
+    cohort = prepared(cohort, parsed, table, progress)
     parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
 
     each = pd.DataFrame(map(evaluation.estimates, parts)).rename_axis("repeat")

@@ -1,0 +1,83 @@
+"""The inputs that a selection chooses among, and the models made of them."""
+
+import keyword
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from semireg.arrays import Array
+from semireg.errors import SemiregError
+from semireg.language.call import Call
+from semireg.language.expression import Expression
+from semireg.language.factors import Factor
+from semireg.language.formula import Formula
+from semireg.table import Levels, Table
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """``kept`` are the offsets and random intercepts, which every model has."""
+
+    outcome: Expression
+    inputs: dict[str, Expression]
+    kept: tuple[Call, ...]
+
+    @classmethod
+    def read(cls, formula: Formula) -> "Candidates":
+        refused = [":".join(factor.label for factor in term) for term in formula.linear if len(term) > 1]
+        refused += [call.label for call in formula.calls if call.function in ("s", "cnn")]
+        if refused:
+            raise SemiregError(
+                f"select_inputs() chooses among tabular inputs, and its networks find curves and interactions "
+                f"themselves. Remove {refused[0]}, and list the candidates as in 'y ~ a + b + c' or 'y ~ .'."
+            )
+        found = [factor.expression for term in formula.linear for factor in term]
+        for call in (call for call in formula.calls if call.function == "mlp"):
+            if call.options:
+                raise SemiregError(
+                    f"remove the options from {call.label}; select_inputs() has hidden= for them."
+                )
+            found += call.arguments
+        if not found:
+            raise SemiregError("the formula names no candidate. Write 'y ~ a + b + c' or 'y ~ .'.")
+        kept = tuple(call for call in formula.calls if call.function != "mlp")
+        return cls(formula.outcome, {expression.label: expression for expression in found}, kept)
+
+    def formula(self, names: Sequence[str], hidden: int) -> Formula:
+        """A network on these inputs, or with no hidden units the perceptron."""
+        inputs = tuple(self.inputs[name] for name in names)
+        terms, calls = [_typed(expression) for expression in inputs], self.kept
+        if hidden:
+            terms = [f"mlp({', '.join(terms)}, hidden={hidden})"]
+            calls, inputs = (Call("mlp", terms[0], inputs, {"hidden": hidden}), *calls), ()
+        text = f"{_typed(self.outcome)} ~ {' + '.join([*terms, *(call.label for call in self.kept)])}"
+        return Formula(text, self.outcome, ((), *((Factor(expression),) for expression in inputs)), calls)
+
+    def bases(self, table: Table) -> dict[str, Array]:
+        """For each input, orthonormal columns for its levels, or for a cubic in its ranks."""
+        found = {}
+        for name, expression in self.inputs.items():
+            values = expression.freeze(table).evaluate(table)
+            if isinstance(values, Levels):
+                columns = np.eye(len(values.names))[values.codes]
+            else:
+                ranks = stats.rankdata(values, axis=0).reshape(table.size, -1) / table.size - 0.5
+                columns = np.hstack([ranks, ranks**2, ranks**3])
+            basis, sizes, _ = np.linalg.svd(columns - columns.mean(0), full_matrices=False)
+            found[name] = basis[:, sizes > 1e-8 * sizes[0]]
+        return found
+
+
+def association(basis: Array, residuals: Array) -> float:
+    """Roughly a z score for what the input could still explain, comparable across degrees of freedom."""
+    square, df = ((residuals @ basis) ** 2).sum() / (residuals.var() or 1.0), basis.shape[1]
+    return float((np.cbrt(square / df) - 1 + 2 / (9 * df)) * np.sqrt(4.5 * df))
+
+
+def _typed(expression: Expression) -> str:
+    name = expression.column
+    if name is None or (name.isidentifier() and not keyword.iskeyword(name)):
+        return expression.label
+    return expression.source if "`" in name else f"`{name}`"
