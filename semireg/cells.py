@@ -1,9 +1,8 @@
 """Read a column's cells as numbers or levels, whatever type holds them, or say why they are neither."""
 
-import datetime
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
@@ -18,24 +17,32 @@ from semireg.table import Levels, Table, Values, which_rows
 
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?\d[\d. ]*,[\d,.]+")
-_WITH_UNIT = re.compile(r"[<>≤≥=~$€£ ]*[+-]?\d[\d.,]* ?[^\d\s]{0,8}")
-_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\3(\d\d|\d{4}))([T ]\d.*)?")
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\ufeff"))
+_WITH_UNIT = re.compile(r"\W{0,3}\d[\d.,' ]*+(.*)")
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_DATE = re.compile(
+    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d|\d{{4}})"
+    rf"|(\d\d?\W?{_MONTH}\W{{0,2}}|{_MONTH}\W{{1,2}}\d\d?\W{{1,2}})(\d\d|\d{{4}}))([T :]\d.*)?",
+    re.IGNORECASE,
+)
+_TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
+_PRINTED_GAPS = ("nan", "NaN", "<NA>")  # what astype(str) makes of a missing value
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
 _MANY = 10  # more spellings than this are measurements, not categories
 
 
 def label(cell: Any) -> str:
     """A cell as a level's name. Equal numbers get one name; blank text gets the empty one."""
-    if isinstance(cell, str):
-        return unicodedata.normalize("NFC", str(cell)).translate(_INVISIBLE).strip()
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="backslashreplace")
     if isinstance(cell, bool | np.bool_):
         return str(bool(cell))
-    if isinstance(cell, Integral):
+    if isinstance(cell, Integral) or (isinstance(cell, Decimal) and cell.is_finite() and cell == int(cell)):
         return str(int(cell))
     if isinstance(cell, Real | Decimal):
         value = float(str(cell)) if isinstance(cell, np.floating) else float(cell)
-        return str(int(value)) if value.is_integer() and abs(value) < 1e18 else repr(value)
-    return str(cell)
+        cell = int(value) if value.is_integer() and abs(value) < 1e18 else value
+    text = unicodedata.normalize("NFC", str(cell)).translate(_INVISIBLE).strip()
+    return "" if text in _PRINTED_GAPS else text
 
 
 def number(name: str) -> float:
@@ -52,15 +59,14 @@ def to_levels(name: str, column: pd.Series) -> Levels:
     """The column's distinct values: in a Categorical's own order, else by size, else alphabetical."""
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     try:
-        codes, cells = (
-            (column.array.codes, column.array.categories) if declared else pd.factorize(column.array)
-        )
+        array = column.array
+        codes, cells = (array.codes, array.categories) if declared else pd.factorize(array)
     except (TypeError, NotImplementedError) as error:
         raise SemiregError(
             f"column {name!r} holds lists, arrays or images where numbers or text are needed. "
             f"For images, write cnn({name})."
         ) from error
-    labels = [label(cell) for cell in cells]
+    labels = [label(cell) for cell in (_floats(pd.array(cells)) if cells.dtype.kind == "f" else cells)]
     names = tuple(dict.fromkeys(text for text in labels if text))
     if not declared:
         names = tuple(sorted(names))
@@ -75,7 +81,7 @@ def to_numbers(name: str, column: pd.Series) -> Array:
     """The column as floats, with NaN where it is missing."""
     _refuse_times(name, column)
     if column.dtype.kind in "iufb":
-        return _finite(name, column.to_numpy(np.float64, na_value=np.nan), column.index)
+        return _finite(name, _floats(column.array), column.index)
     return levels_to_numbers(name, to_levels(name, column).in_use(), column.index)
 
 
@@ -110,17 +116,23 @@ def to_values(name: str, column: pd.Series) -> Values:
     values = numbers_of(levels.names)
     if not np.isnan(values).any():
         return levels_to_numbers(name, levels, column.index)
-    numeric = ~np.isnan(values) | [bool(_WITH_COMMA.fullmatch(text)) for text in levels.names]
+    if 2 * sum(bool(_DATE.fullmatch(text)) for text in levels.names) > len(values):
+        raise _dates(name)
+    if _look_like_numbers(levels, ~np.isnan(values)):
+        raise _not_numbers(name, levels, np.isnan(values), column.index, f" For categories, write C({name}).")
+    return levels
+
+
+def _look_like_numbers(levels: Levels, numeric: Array) -> bool:
+    """Whether most rows or most spellings are numbers, or many are numbers in one unit."""
+    numeric = numeric | [bool(_WITH_COMMA.fullmatch(text)) for text in levels.names]
+    units = Counter(found[1] for text in levels.names if (found := _WITH_UNIT.fullmatch(text)))
     counts = levels.counts()
-    if (
+    return bool(
         2 * counts[numeric].sum() > counts.sum()
         or numeric.sum() > max(2, len(numeric) / 2)
-        or sum(bool(_WITH_UNIT.fullmatch(text)) for text in levels.names) > max(_MANY, len(numeric) / 2)
-    ):
-        raise _not_numbers(name, levels, np.isnan(values), column.index, f" For categories, write C({name}).")
-    if 2 * sum(bool(_DATE.fullmatch(text)) for text in levels.names) > len(numeric):
-        raise _dates(name)
-    return levels
+        or max(units.values(), default=0) > _MANY
+    )
 
 
 def numbers_in(table: Table, name: str) -> Array:
@@ -146,6 +158,17 @@ def refuse_case_variants(name: str, levels: Levels, remedy: str) -> None:
         )
 
 
+def _floats(array: Any) -> Array:
+    """As float64. A float32 0.7 becomes 0.7 and not 0.699999988, which would fail ``x >= 0.7``."""
+    values = array.to_numpy(np.float64, na_value=np.nan)
+    if array.dtype.kind != "f" or getattr(array.dtype, "itemsize", 8) != 4:
+        return values
+    with np.errstate(all="ignore"):
+        scale = 10 ** (6 - np.floor(np.log10(np.abs(values)))).clip(0)
+        short = np.rint(values * scale) / scale
+        return np.where(short.astype(np.float32) == values, short, values)
+
+
 def _finite(name: str, values: Array, index: pd.Index) -> Array:
     huge = np.abs(values) > 1e150  # squares of these overflow
     if huge.any():
@@ -159,29 +182,29 @@ def _finite(name: str, values: Array, index: pd.Index) -> Array:
 def _not_numbers(name: str, levels: Levels, bad: Array, index: pd.Index, more: str = "") -> SemiregError:
     cells = [text for text, is_bad in zip(levels.names, bad, strict=True) if is_bad]
     if any(_WITH_COMMA.fullmatch(text) for text in cells):
-        cause = "These look like decimal commas or thousands separators: read the file with decimal=',' or thousands=','."
+        cause = (
+            "These look like decimal commas or thousands separators: "
+            "read the file with decimal=',' or thousands=','."
+        )
     elif any(text[0] in "<>≤≥" for text in cells):
-        cause = "These look like values censored at a detection limit: replace them with numbers or set them to missing."
+        cause = "These look like values censored at a detection limit: make them numbers or missing."
     else:
         cause = "Remove any units, and set markers for missing values to missing (na_values= in read_csv)."
     rows = which_rows(index, np.append(bad, False)[levels.codes])
-    return SemiregError(
-        f"column {name!r} should hold numbers but has the text {listing(map(repr, cells))} ({rows}). {cause}{more}"
-    )
+    found = f"{listing(map(repr, cells))} ({rows})"
+    return SemiregError(f"column {name!r} should hold numbers but has the text {found}. {cause}{more}")
 
 
 def _refuse_times(name: str, column: pd.Series) -> None:
-    kinds = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64, pd.Period)
-    if column.dtype.kind == "c":
+    cells = column.array.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
+    if cells.dtype.kind == "c":
         raise SemiregError(f"column {name!r} holds complex numbers. Use their real part or their modulus.")
-    if column.dtype.kind in "mM" or (
-        column.dtype.kind == "O" and any(isinstance(cell, kinds) for cell in column.array[:20])
-    ):
+    if cells.dtype.kind in "mMO" and pd.api.types.infer_dtype(cells) in _TIMES and column.notna().any():
         raise _dates(name)
 
 
 def _dates(name: str) -> SemiregError:
     return SemiregError(
         f"column {name!r} holds dates or durations, which have no one unit. "
-        "Turn it into a number, such as years since a fixed day."
+        f"Turn it into a number, such as years since a fixed day; for a few categories, write C({name})."
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from semireg import cells
-from semireg.errors import SemiregError, listing, suggestion
+from semireg.errors import SemiregError, listing, nearest
 from semireg.records import record
 from semireg.source import Source
 from semireg.table import Levels, Table, Values, is_missing, which_rows
@@ -43,9 +43,7 @@ class Variable:
     def read(self, column: pd.Series) -> Values:
         if self.kind == "image":
             return cells.to_images(column)
-        if self.kind == "number":
-            return self.filled(cells.to_numbers(self.name, column))
-        return self.filled(conform(self.name, cells.to_levels(self.name, column), self.levels, column.index))
+        return (cells.to_numbers if self.kind == "number" else cells.to_levels)(self.name, column)
 
     def filled(self, values: Values) -> Values:
         if self.fill is None:
@@ -59,7 +57,14 @@ def read_new(variables: tuple[Variable, ...], data: Any) -> Table:
     """Every row of ``data``, incomplete ones included."""
     images = [variable.name for variable in variables if variable.kind == "image"]
     columns, index = Source(data).select([variable.name for variable in variables], images)
-    return Table({variable.name: variable.read(columns[variable.name]) for variable in variables}, index)
+    found = {variable.name: variable.read(columns[variable.name]) for variable in variables}
+    # Fitting never saw the levels of the rows that it dropped, and those rows get no prediction anyway.
+    incomplete = ~Table({v.name: found[v.name] for v in variables if v.fill is None}, index).complete()
+    for variable in variables:
+        if isinstance(values := found[variable.name], Levels):
+            values = conform(variable.name, values, variable.levels, index, incomplete)
+        found[variable.name] = variable.filled(values)
+    return Table(found, index)
 
 
 def read_columns(source: Source, roles: Mapping[str, str]) -> Table:
@@ -97,16 +102,17 @@ def match(levels: Levels, known: tuple[str, ...]) -> list[int]:
     return [place.get(text, place.get(value(text), -1)) for text in levels.names]
 
 
-def conform(name: str, levels: Levels, known: tuple[str, ...], index: pd.Index) -> Levels:
-    """Recode ``levels`` to the ``known`` ones; any other is an error."""
+def conform(
+    name: str, levels: Levels, known: tuple[str, ...], index: pd.Index, excused: Array | bool = False
+) -> Levels:
+    """Recode ``levels`` to the ``known`` ones; any other is an error, or missing in ``excused`` rows."""
     result = levels.recode(match(levels, known), known)
-    unseen = (result.codes < 0) & (levels.codes >= 0)
+    unseen = (result.codes < 0) & (levels.codes >= 0) & np.logical_not(excused)
     if unseen.any():
         names = levels[unseen].in_use().names
-        hint = suggestion(names[0], known)
         raise SemiregError(
-            f"column {name!r} has the value {listing(map(repr, names))} ({which_rows(index, unseen)}), which the "
-            f"model was not fitted on. Known values: {listing(known, 20)}."
-            + (f" {hint}" if "?" in hint else "")
+            f"column {name!r} has the value {listing(map(repr, names))} ({which_rows(index, unseen)}), "
+            f"which the model was not fitted on. Known values: {listing(known, 20)}. "
+            + (nearest(names[0], known) or "Recode it, or set it to missing.")
         )
     return result

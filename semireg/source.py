@@ -15,8 +15,8 @@ class Source:
 
     def __init__(self, data: Any) -> None:
         if isinstance(data, pd.Series):
-            data = dict(data.items()) if data.name is None else data.to_frame().T
-        self._is_polars = type(data).__module__.startswith("polars") and hasattr(data, "get_columns")
+            data = data.to_frame().T
+        self._is_polars = _is_polars(data, "DataFrame")
         if not (isinstance(data, pd.DataFrame | Mapping) or self._is_polars):
             raise SemiregError(
                 f"data must be a pandas or polars DataFrame or a dict of columns, not {type(data).__name__}."
@@ -29,11 +29,11 @@ class Source:
         self, names: Collection[str], images: Collection[str] = ()
     ) -> tuple[dict[str, pd.Series], pd.Index]:
         """The named columns, and the caller's labels for the rows."""
-        columns = {name: self._data[self._key(name)] for name in names}
+        columns = {name: _plain(self._data[self._key(name)]) for name in names}
         if isinstance(self._data, pd.DataFrame):
             return columns, self._data.index
         if self._is_polars:
-            return {name: _from_polars(c) for name, c in columns.items()}, pd.RangeIndex(self._data.height)
+            return columns, pd.RangeIndex(self._data.height)
         if not columns and self._keys:
             return {}, self.select(self.names[:1])[1]
         return _from_mapping(columns, images)
@@ -57,12 +57,29 @@ def objects(cells: Any) -> Array:
     return np.fromiter(cells, object, len(cells))
 
 
+def _is_polars(value: Any, kind: str) -> bool:
+    return type(value).__module__.startswith("polars") and type(value).__name__ == kind
+
+
+def _plain(column: Any) -> Any:
+    """A column from polars, Arrow or ``to_dict()`` as pandas would hold it."""
+    if _is_polars(column, "Series"):
+        return _from_polars(column)
+    if isinstance(column, Mapping):
+        return pd.Series(column)
+    if isinstance(column, pd.Series) and hasattr(getattr(column.dtype, "pyarrow_dtype", None), "ordered"):
+        return pd.Series(column.array.__arrow_array__().to_pandas().array, column.index)
+    return column[()] if isinstance(column, np.ndarray) and column.ndim == 0 else column
+
+
 def _from_polars(column: Any) -> pd.Series:
-    if type(column.dtype).__name__ == "Enum":
+    if _is_polars(column.dtype, "Enum"):
         return pd.Series(pd.Categorical(column.to_list(), column.dtype.categories.to_list(), ordered=True))
+    if _is_polars(column.dtype, "Categorical"):
+        return pd.Series(column.to_list(), dtype="category")
     # With a null among them, large integer identifiers would be rounded to floats.
     if column.dtype.is_integer() and column.has_nulls():
-        return pd.Series(column.to_list(), dtype="Int64")
+        return pd.Series(column.to_list(), dtype="UInt64" if column.dtype.is_unsigned_integer() else "Int64")
     values = column.to_numpy()
     return pd.Series(values if values.ndim == 1 else objects(values))
 
@@ -81,13 +98,17 @@ def _from_mapping(columns: dict[str, Any], images: Collection[str]) -> tuple[dic
     indexes = [value.index for value in columns.values() if isinstance(value, pd.Series)]
     if any(not index.equals(indexes[0]) for index in indexes):
         raise SemiregError(
-            "the Series in data have different indexes, so it is unclear which rows belong together. "
+            "the columns in data have different indexes, so it is unclear which rows belong together. "
             "Join them in a DataFrame first."
         )
     index = indexes[0] if indexes else pd.RangeIndex(next(iter(lengths.values()), 1))
     series = {}
     for name, value in columns.items():
         cells = value if name in lengths else [value] * len(index)
+        if isinstance(cells, pd.DataFrame):
+            raise SemiregError(f"column {name!r} is a whole DataFrame. Pass one of its columns.")
+        if name not in images and getattr(cells, "shape", ())[1:] == (1,):
+            cells = cells[:, 0]
         is_flat = name not in images and getattr(cells, "ndim", 1) == 1
         series[name] = pd.Series(cells if is_flat else objects(cells))
     return series, index

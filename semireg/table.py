@@ -24,6 +24,10 @@ class Levels:
     def __getitem__(self, rows: Any) -> "Levels":
         return Levels(self.codes[rows], self.names, self.ordered)
 
+    def cells(self) -> Array:
+        """Each row's name; the empty one where it is missing."""
+        return np.array([*self.names, ""])[self.codes]
+
     def counts(self) -> Array:
         return np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
 

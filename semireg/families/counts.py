@@ -27,9 +27,9 @@ class Counts(Family):
         bad = (y < 0) | (np.abs(y - y.round()) > 1e-8) | (y > 2**31 - 1)
         if bad.any():
             raise SemiregError(
-                f"family={self.name!r} needs counts, but the outcome {column!r} has the negative, fractional or "
-                f"enormous value {y[bad][0]:g} ({which_rows(table.index, bad)}). For a rate, model the count with "
-                "offset(np.log(exposure)); for a measurement, pass family='gaussian'."
+                f"family={self.name!r} needs counts, but the outcome {column!r} has the negative, "
+                f"fractional or enormous value {y[bad][0]:g} ({which_rows(table.index, bad)}). For a rate, "
+                "model the count with offset(np.log(exposure)); for a measurement, pass family='gaussian'."
             )
         return y.round()
 

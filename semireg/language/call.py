@@ -9,7 +9,7 @@ from semireg.language.expression import Expression
 
 @dataclass(frozen=True)
 class Call:
-    """``options`` holds values: literals, ``Borrowed`` for the caller's objects, an ``Expression`` for ``by``."""
+    """``options`` holds literals, ``Borrowed`` for the caller's objects, and an ``Expression`` for ``by``."""
 
     function: str
     label: str

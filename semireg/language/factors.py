@@ -2,7 +2,6 @@
 
 import ast
 import builtins
-import keyword
 import re
 import types
 from collections.abc import Collection, Mapping
@@ -15,26 +14,29 @@ import pandas as pd
 from semireg.errors import SemiregError, suggestion
 from semireg.language import functions
 from semireg.language.call import Call
-from semireg.language.expression import Expression
+from semireg.language.expression import Expression, unsupported
+from semireg.language.snapshot import snapshot
 from semireg.language.syntax import dotted, literal, parse
 from semireg.records import Borrowed
 
 SPECIAL = ("offset", "s", "mlp", "cnn")
-STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# An unclosed string runs to the end, so that no search goes over the text twice.
+STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}?" for quote in "'\"")
 NAME = r"[^\W\d][\w.]*"
 _TOKEN = re.compile(
     rf"(?P<text>{STRING})|`(?P<quoted>[^`]*)`|(?<![\w.])(?P<name>{NAME})(?P<next>\s*(?:\(|=(?!=)))?"
 )
 _DOT = re.compile(r"(?<=[(,])\s*\.\s*(?=[,)])")
-_CONSTANTS = {"np.pi": np.pi, "np.e": np.e, "np.inf": np.inf} | {
-    n: n for n in ("float", "int", "bool", "str")
-}
+_CONSTANTS: dict[str, Any] = {"np.pi": np.pi, "np.e": np.e, "np.inf": np.inf, "np.float64": "float"}
+_CONSTANTS |= {kind: kind for kind in ("float", "int", "bool", "str")}
+CONTRASTS = {"Treatment": "treatment", "Sum": "sum", "Helmert": "helmert", "Diff": "diff", "Poly": "poly"}
+CONTRASTS |= {f"contr.{name}": name for name in (*CONTRASTS.values(), "SAS", "custom")}
 _MODULES = {np: "np", pd: "pd"}
 
 
 @dataclass(frozen=True)
 class Factor:
-    """A linear factor. For ``C(...)``, ``coding`` holds its options, with ``contrasts`` as (name, arguments, options)."""
+    """A linear factor. ``coding`` holds the options of ``C(...)``; contrasts are (name, arguments, options)."""
 
     expression: Expression
     coding: dict[str, Any] | None = None
@@ -82,9 +84,9 @@ class Reader:
         elif name is None or (name in self.columns and (token["next"] or name in ("True", "False", "None"))):
             return typed
         else:
-            if name not in self.columns and token["next"]:
+            if name not in self.columns and token["next"] and name not in functions.KNOWN:
                 name = name.rpartition(".")[0]  # a method of a column
-            if name not in self.columns or (keyword.iskeyword(name) and name in ("and", "or", "not")):
+            if name not in self.columns or name in ("and", "or", "not"):
                 return typed
             typed, rest = name, typed[len(name) :]
         alias = f"_column_{len(self._aliases)}_"
@@ -131,20 +133,20 @@ class Reader:
         if not node.args or len(node.args) > 2 or given.keys() - {"data", "contrasts", "contrast", "levels"}:
             raise SemiregError(f"cannot read {label}. Write C(column, contrasts, levels=[...]).")
         coding: dict[str, Any] = {}
+        given = {key: value for key, value in given.items() if ast.unparse(value) != "None"}
         if "levels" in given:
             coding["levels"] = self._option(given["levels"], label)
         if contrasts := given.get("contrasts", given.get("contrast")):
             call = contrasts if isinstance(contrasts, ast.Call) else ast.Call(contrasts, [], [])
             name = self._restore(dotted(call.func) or "")
-            if name.startswith("contr.") or name in ("Treatment", "Sum", "Helmert", "Diff", "Poly"):
+            if name in CONTRASTS:
                 arguments = [self._option(argument, label) for argument in call.args]
-                coding["contrasts"] = (
-                    name,
-                    arguments,
-                    {k.arg: self._option(k.value, label) for k in call.keywords},
-                )
+                options = {item.arg: self._option(item.value, label) for item in call.keywords}
+                coding["contrasts"] = (CONTRASTS[name], arguments, options)
+            elif isinstance(contrasts, ast.Call) or name.startswith("contr."):
+                raise SemiregError(f"{label} has unknown contrasts. {suggestion(name, CONTRASTS)}")
             else:
-                coding["contrasts"] = ("contr.custom", [self._option(contrasts, label)], {})
+                coding["contrasts"] = ("custom", [self._option(contrasts, label)], {})
         inner = self._expression(node.args[0], label)
         return Factor(Expression(label, f"C({inner.source})", inner.borrowed), coding)
 
@@ -155,8 +157,10 @@ class Reader:
             value = self._variable(name, label)
             return Borrowed(name, value) if callable(value) else value
         try:
+            if isinstance(node, ast.Subscript):
+                return self._option(node.value, label)[self._option(node.slice, label)]
             return ast.literal_eval(node)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, LookupError, OverflowError) as error:
             raise SemiregError(
                 f"in {label}, give {self._label(node)} as a plain value or as the name of a variable."
             ) from error
@@ -177,15 +181,14 @@ class Reader:
     def _expression(self, node: ast.expr, label: str) -> Expression:
         borrowed: dict[str, Borrowed] = {}
         names = [str(dotted(part)) for part in ast.walk(node) if isinstance(part, ast.Name)]
-        expression = Expression(
-            label, ast.unparse(self._resolve(node, label, borrowed)), tuple(borrowed.values())
-        )
+        source = ast.unparse(self._resolve(node, label, borrowed))
+        expression = Expression(label, source, tuple(borrowed.values()))
         if not expression.columns:
             for name in names:
                 if name not in functions.KNOWN and name not in ("np", "pd") and name not in borrowed:
-                    self.check_column(name)
+                    self.check_column(self._restore(name))
             raise SemiregError(f"{label} uses no column of the data.")
-        return Expression(label, expression.source, tuple(borrowed.values()))
+        return expression
 
     def _resolve(self, node: Any, label: str, borrowed: dict[str, Borrowed]) -> Any:
         """Rewrite columns as ``Q('name')`` and the caller's variables as their present values."""
@@ -198,6 +201,10 @@ class Reader:
                 return parse(f"Q({self.check_column(name)!r})")
             case ast.Name() | ast.Attribute() if name := dotted(node):
                 return self._constant(name, label)
+            case ast.Subscript(value=base) if (name := dotted(base)) and name not in self._aliases:
+                return self._literal(self._option(node, label), self._label(node), label)
+            case ast.JoinedStr() | ast.Lambda() | ast.comprehension():
+                raise unsupported(label)
             case ast.Call(func=callee):
                 callee_name = dotted(callee)
                 if isinstance(callee, ast.Attribute) and (
@@ -208,6 +215,8 @@ class Reader:
                     callee.value = self._resolve(callee.value, label, borrowed)
                 elif callee_name:
                     node.func = parse(self._function(callee_name, label, borrowed))
+                else:
+                    raise unsupported(label)
                 node.args = [self._resolve(argument, label, borrowed) for argument in node.args]
                 node.keywords = [self._resolve(item, label, borrowed) for item in node.keywords]
                 return node
@@ -226,7 +235,9 @@ class Reader:
         if name in _CONSTANTS:
             return literal(_CONSTANTS[name])
         name = self._restore(name)
-        value = self._variable(name, label)
+        return self._literal(self._variable(name, label), name, label)
+
+    def _literal(self, value: Any, name: str, label: str) -> ast.expr:
         if isinstance(value, pd.Series | pd.DataFrame) or callable(value):
             raise SemiregError(
                 f"{name!r} in {label} is not a column of the data. {suggestion(name, self.columns)}"
@@ -252,7 +263,7 @@ class Reader:
             return name
         if not callable(function) or function is getattr(builtins, name, None):
             raise SemiregError(f"{name!r} in {label} is not a function that a formula can call.")
-        borrowed[name] = Borrowed(name, _snapshot(function))
+        borrowed[name] = Borrowed(name, snapshot(function))
         return name
 
 
@@ -260,15 +271,3 @@ def _squared(label: str) -> str:
     return (
         label.removeprefix("I(").removesuffix(")").replace(" ^ ", "**") if label.startswith("I(") else "x**2"
     )
-
-
-def _snapshot(function: Any) -> Any:
-    """A copy of the function that keeps seeing the variables it sees now."""
-    if not isinstance(function, types.FunctionType):
-        return function
-    closure = tuple(types.CellType(cell.cell_contents) for cell in function.__closure__ or ())
-    copy = types.FunctionType(
-        function.__code__, dict(function.__globals__), None, function.__defaults__, closure
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy

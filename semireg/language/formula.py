@@ -5,8 +5,10 @@ only the operators and never evaluates anything.
 """
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from math import comb
 from typing import Any
 
 from formulaic.errors import FormulaicError
@@ -21,12 +23,14 @@ from semireg.language.syntax import MAX_DEPTH, MAX_LENGTH
 
 MAX_TERMS = 2_000
 MAX_ORDER = 8
+_MAX_ORDERINGS = 50_000  # formulaic expands a power by walking every ordering of its terms
 
 _GROUP = rf"(?:{NAME}|`[^`]*`)"
 _TOKEN = re.compile(
     rf"\s+|(?P<random>\(\s*1\s*\|\s*(?P<groups>{_GROUP}(?:\s*[:/]\s*{_GROUP})*)\s*\))|(?P<call>{NAME}\s*\(|\{{)"
     rf"|(?P<name>{_GROUP})|(?P<operator>\*\*|%in%|\d+(?![\w.])|[-+*/:^().~])"
 )
+_METHOD = re.compile(rf"\.{NAME}\s*\(")
 _BRACKET = re.compile(rf"{STRING}|`[^`]*`|[(\[{{}}\])]")
 _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
 
@@ -47,13 +51,7 @@ class Formula:
         uses += [(e, call.function) for call in self.calls if call.function != "|" for e in call.expressions]
         for expression, function in uses:
             for name in expression.columns:
-                role = (
-                    "image"
-                    if function == "cnn"
-                    else "level"
-                    if expression.source == f"C(Q({name!r}))"
-                    else "value"
-                )
+                role = "image" if function == "cnn" else "level" if name in expression.categories else "value"
                 if (role == "image") != (roles.get(name, role) == "image"):
                     raise SemiregError(f"column {name!r} is used both as images and as a predictor.")
                 roles[name] = role if roles.get(name, role) == role else "value"
@@ -77,6 +75,11 @@ def read_formula(
     tokens = list(_scan(text, reader))
     if tokens.count("~") != 1 or tokens.index("~") != 1 or not isinstance(tokens[0], Factor):
         raise SemiregError(f"write the formula as 'outcome ~ terms', with one outcome; got {text[:200]!r}.")
+    if tokens[0].coding:
+        raise SemiregError(
+            f"the outcome {tokens[0].label} takes no contrasts or levels. Pass event=, or order its classes "
+            "in a pd.Categorical."
+        )
     outcome, tokens = tokens[0].expression, tokens[2:]
     calls = [token for token in tokens if isinstance(token, Call)]
     taken = {*outcome.columns, *skip}
@@ -85,33 +88,53 @@ def read_formula(
     }
     rest = [name for name in columns if name not in taken]
     terms = _expand(tokens, rest)
+    special = [term for term in terms if any(isinstance(factor, Call) for factor in term)]
     linear = tuple(term for term in terms if not any(isinstance(factor, Call) for factor in term))
-    for term in terms:
-        if len(term) > 1 and term not in linear:
+    for term in special:
+        if len(term) > 1:
             raise SemiregError(
                 f"{':'.join(factor.label for factor in term)} multiplies a term that must stand alone. "
                 "Add it with +; for a smooth in each group, write s(x, by=group)."
             )
-    calls = [term[0] for term in terms if term not in linear]
+    calls = [term[0] for term in special]
+    if "." not in tokens and all(argument.columns for call in calls for argument in call.arguments):
+        _refuse_idle(tokens, terms)
     # A column that the formula names anywhere else, also to remove it, is not part of mlp(.).
     named = {name for token in tokens if isinstance(token, Factor) for name in token.expression.columns}
     named |= {name for call in calls for e in call.expressions for name in e.columns}
     calls = [_fill_dot(call, [name for name in rest if name not in named]) for call in calls]
     formula = Formula(text, outcome, linear, tuple(calls))
-    for name in outcome.columns:
-        if (
-            name in formula.roles()
-            and (outcome.column or len(outcome.columns) == 1)
-            or name in formula.grouping()
-        ):
-            raise SemiregError(f"the outcome {name!r} is also on the right of the formula. Remove it there.")
+    # A change from baseline may have the baseline as a predictor.
+    right = {*formula.grouping(), *(formula.roles() if len(outcome.columns) == 1 else ())}
+    if twice := right.intersection(outcome.columns):
+        raise SemiregError(
+            f"the outcome {min(twice)!r} is also on the right of the formula. Remove it there."
+        )
+    if len(outcome.columns) > 1 and set(outcome.columns) <= set(formula.roles()):
+        raise SemiregError(f"all of the outcome {outcome.label} is also on the right of the formula.")
     return formula
+
+
+def _refuse_idle(tokens: list[Any], terms: list[tuple[Any, ...]]) -> None:
+    """In ``y ~ a - b`` the minus takes nothing away, so it was meant as arithmetic."""
+    used = {factor.label for term in terms for factor in term}
+    for label, count in Counter(token.label for token in tokens if not isinstance(token, str)).items():
+        if count == 1 and label not in used:
+            raise SemiregError(
+                f"the minus sign removes {label}, which the formula never adds. "
+                "For arithmetic, write I(a - b) or I(-b)."
+            )
 
 
 def _scan(text: str, reader: Reader) -> Iterator[Any]:
     """Operators as text, and everything else as factors and calls."""
-    position = 0
+    position, odd = 0, [name for name in reader.columns if not re.fullmatch(NAME, name)]
+    odd = [name for name in odd if re.match(r"\w.*[^\s]", name) and not name.isdigit() and name in text]
     while position < len(text):
+        for name in odd:
+            # Read as operators, CD4+ or CA-1 might name other columns and raise no error.
+            if text.startswith(name, position) and not re.match(r"\w", text[position + len(name) :][:1]):
+                raise SemiregError(f"put the column name {name!r} in backticks: `{name}`.")
         token = _TOKEN.match(text, position)
         if token is None:
             raise _unreadable(text, position)
@@ -120,8 +143,12 @@ def _scan(text: str, reader: Reader) -> Iterator[Any]:
             yield from _random_intercepts(token["groups"], reader)
         elif token["call"]:
             position = _closing(text, position - 1)
-            source = text[token.start() : position]
-            yield reader.read(source[1:-1].strip() if source.startswith("{") else source)
+            if token["call"] == "{":
+                yield reader.read(text[token.end() : position - 1].strip())
+                continue
+            while method := _METHOD.match(text, position):
+                position = _closing(text, method.end() - 1)
+            yield reader.read(text[token.start() : position])
         elif token["name"]:
             yield reader.read(token["name"])
         elif token["operator"]:
@@ -174,12 +201,17 @@ def _expand(tokens: list[Any], rest: list[str]) -> list[tuple[Any, ...]]:
 
     def code(factor: Factor | Call) -> str:
         name = codes.setdefault(factor.label, f"f{len(codes)}")
-        factors.setdefault(name, factor)
+        if _sources(factors.setdefault(name, factor)) != _sources(factor):
+            raise SemiregError(
+                f"{factor.label} is both a column's name and an expression. Rename the column."
+            )
         return name
 
+    if "." in tokens and len(rest) > MAX_TERMS:
+        raise SemiregError(f"the dot stands for {len(rest):,} columns; the limit is {MAX_TERMS:,} terms.")
     words = [token if isinstance(token, str) else code(token) for token in tokens]
     available = [code(column_factor(name)) for name in rest] if "." in words else []
-    context = {"__formulaic_variables_available__": available}
+    context = {"__formulaic_variables_available__": available, "__formulaic_variables_used_lhs__": []}
     depth = 0
     for word in words:
         depth += (word == "(") - (word == ")")
@@ -193,16 +225,18 @@ def _expand(tokens: list[Any], rest: list[str]) -> list[tuple[Any, ...]]:
     try:
         tree = _PARSER.get_ast(" ".join(words), context=context)
         _bound(tree, len(available), labels)
-        found = _PARSER.get_terms_from_ast(
-            tree, context=context | {"__formulaic_variables_used_lhs__": []}
-        ).root
-    except (FormulaicError, SyntaxError) as error:
+        found = _PARSER.get_terms_from_ast(tree, context=context).root
+    except (FormulaicError, SyntaxError, TypeError) as error:  # TypeError: nesting within no term
         reason = re.sub(r"\bf\d+\b", lambda name: labels.get(name[0], ""), str(error).splitlines()[0])
         raise SemiregError(f"cannot read the formula. {reason}") from error
     terms = [tuple(factors[f.expr] for f in term.factors if f.expr != "1") for term in found]
     if any(len(term) > MAX_ORDER for term in terms):
         raise SemiregError(f"an interaction may have up to {MAX_ORDER} factors.")
     return sorted(terms, key=len)
+
+
+def _sources(factor: Factor | Call) -> str:
+    return factor.expression.source if isinstance(factor, Factor) else factor.function
 
 
 def _bound(tree: Any, dot: int, labels: dict[str, str]) -> None:
@@ -222,20 +256,28 @@ def _bound(tree: Any, dot: int, labels: dict[str, str]) -> None:
             name = labels.get(words[0], "x")
             if sizes[0] == 1 or words[1] not in map(str, range(1, MAX_ORDER + 1)):
                 raise SemiregError(
-                    f"{symbol} in a formula expands interactions, as in (a + b + c)**2. For a power, write I({name}**2)."
+                    f"{symbol} in a formula expands interactions, as in (a + b + c)**2. "
+                    f"For a power, write I({name}**{words[1] if words[1].isdigit() else 2})."
                 )
-            # formulaic walks every ordering, so its work exceeds the count of distinct terms.
-            count = sizes[0] ** int(words[1]) // 10 + sizes[0]
+            power = int(words[1])
+            count = sum(comb(sizes[0], order + 1) for order in range(power))
+            if count <= MAX_TERMS and sizes[0] ** power > _MAX_ORDERINGS:
+                raise SemiregError(
+                    f"{sizes[0]} terms to the power {power} have more than the limit of {_MAX_ORDERINGS:,} "
+                    "orderings. Write the interactions with * or :."
+                )
         elif (numbers and symbol not in "+-") or set(numbers) - {"1"}:
             raise SemiregError(
                 "numbers other than 0 and 1 belong inside I(...), as in I(2 * x) or I(x / 10)."
             )
-        elif symbol in ("+", "-", "."):
-            count = sum(sizes) or dot
+        elif symbol == "-":
+            count = sizes[0]
+            if len(sizes) == 1 and words != ["1"]:
+                raise SemiregError("a minus sign has nothing before it. For arithmetic, write I(-x).")
+        elif symbol in ("+", "."):
+            count = sum(sizes) if sizes else dot
         else:
             count = sizes[0] * sizes[1] + (symbol != ":") * sum(sizes)
         if count > MAX_TERMS:
             raise SemiregError(f"the formula expands to more than the limit of {MAX_TERMS:,} terms.")
-        if not count and symbol != "+":
-            raise SemiregError("the dot in the formula stands for no column.")
         counts[id(node)] = count

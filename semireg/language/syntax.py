@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from semireg.errors import SemiregError
 
@@ -42,7 +43,7 @@ def dotted(node: ast.AST) -> str | None:
 
 def literal(value: Any) -> ast.expr:
     """A constant, or a short list of them, as syntax."""
-    if isinstance(value, np.generic | np.ndarray):
+    if isinstance(value, np.generic | np.ndarray | pd.Index) and value.size <= MAX_ITEMS:
         value = value.tolist()
     if isinstance(value, float) and np.isnan(value):
         raise SemiregError("a number in the formula is undefined (NaN).")
@@ -51,6 +52,11 @@ def literal(value: Any) -> ast.expr:
         return ast.UnaryOp(ast.USub(), ast.Constant(-value))
     if value is None or isinstance(value, bool | int | float | str):
         return ast.Constant(value)
-    if isinstance(value, list | tuple | range) and len(value) <= MAX_ITEMS:
+    if isinstance(value, list | tuple | range | set | frozenset) and len(value) <= MAX_ITEMS:
         return ast.List([literal(item) for item in value], ast.Load())
-    raise SemiregError(f"a formula can hold numbers, text and lists of up to {MAX_ITEMS:,} of them.")
+    if isinstance(value, dict) and len(value) <= MAX_ITEMS:
+        return ast.Dict([literal(key) for key in value], [literal(item) for item in value.values()])
+    raise SemiregError(
+        f"a variable in a formula must be a number, text or a list of up to {MAX_ITEMS:,} of them, but one "
+        f"is a {type(value).__name__}. If it has a value for each row, make it a column of the data."
+    )

@@ -1,9 +1,10 @@
-"""The saved file: a zip archive of ``model.json`` and the raw bytes of each array.
+"""The saved file: a zip archive of ``model.json``, the raw bytes of each array, and their checksum.
 
 Only registered records are rebuilt, and each field is checked against its annotation. Nothing is
 unpickled, imported or evaluated.
 """
 
+import hashlib
 import json
 import math
 import os
@@ -32,15 +33,32 @@ _DTYPES = ("|b1", "|i1", "|u1", "<i2", "<i4", "<i8", "<f2", "<f4", "<f8")
 
 
 def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
-    arrays: list[Array] = []
-    manifest = {"product": "semireg", "format": FORMAT, "fit": _encode(fitted, arrays)}
-    target = Path(path).expanduser().resolve()
-    if not target.parent.is_dir() or target.is_dir():
+    target = _resolved(path)
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise SemiregError(f"cannot save to {str(path)!r}: name a file in a folder that exists.")
+    arrays: list[Array] = []
+    manifest = json.dumps({"product": "semireg", "format": FORMAT, "fit": _encode(fitted, arrays)}).encode()
+    _check_size("this model", len(manifest) + sum(array.nbytes for array in arrays), len(manifest))
+    checksum = hashlib.sha256(manifest)
     with replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
-        archive.writestr("model.json", json.dumps(manifest))
+        archive.writestr("model.json", manifest)
         for number, array in enumerate(arrays):
-            archive.writestr(f"arrays/{number}", array.tobytes())
+            checksum.update(content := array.tobytes())
+            archive.writestr(f"arrays/{number}", content)
+        archive.writestr("sha256", checksum.hexdigest())
+
+
+def _resolved(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise SemiregError(f"path must be the name of a file, not {type(path).__name__}.")
+    return Path(path).expanduser().resolve()
+
+
+def _check_size(what: str, total: int, text: int) -> None:
+    if total > MAX_BYTES or text > MAX_MANIFEST:
+        raise SemiregError(
+            f"{what} is past the limits of {MAX_BYTES >> 30} GiB in all and {MAX_MANIFEST >> 20} MiB of text."
+        )
 
 
 def _encode(value: Any, arrays: list[Array]) -> Any:
@@ -66,22 +84,22 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
 
 
 def load(path: str | os.PathLike[str], provide: Mapping[str, Any]) -> Fitted:
-    if not Path(path).expanduser().is_file():
+    if not isinstance(provide, Mapping):
+        raise SemiregError("provide must be a dict from names in the formula to functions or networks.")
+    if not _resolved(path).is_file():
         raise SemiregError(f"there is no file {str(path)!r}.")
-    with Path(path).expanduser().open("rb") as file:
+    with _resolved(path).open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 reader = _Reader(archive, os.fstat(file.fileno()).st_size, provide)
                 fitted = reader.read()
             check_fitted(fitted)
-        except Exception as error:
-            # Whatever is wrong with the file, the remedy is the same.
-            reason = (
-                error
-                if isinstance(error, SemiregError)
-                else f"it is damaged or is not a semireg model ({error!r:.200})."
-            )
-            raise SemiregError(f"cannot load {str(path)!r}: {reason}") from error
+        except SemiregError as error:
+            raise SemiregError(f"cannot load {str(path)!r}: {error}") from error
+        except Exception as error:  # whatever is wrong with the file, the remedy is the same
+            raise SemiregError(
+                f"cannot load {str(path)!r}: it is damaged or is not a semireg model ({error!r:.200})."
+            ) from error
     if reader.lacking:
         example = ", ".join(f"{name!r}: {name}" for name in reader.lacking)
         raise SemiregError(
@@ -93,49 +111,50 @@ def load(path: str | os.PathLike[str], provide: Mapping[str, Any]) -> Fitted:
 
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile, size: int, provide: Mapping[str, Any]) -> None:
-        # No member is compressed or read twice, so loading takes no more memory than the file's size.
+        # No member is compressed or read twice, so the arrays take no more memory than the file's size.
         members = archive.infolist()
-        if size > MAX_BYTES or archive.getinfo("model.json").file_size > MAX_MANIFEST:
-            raise SemiregError(
-                f"it is past the limits of {MAX_BYTES >> 30} GiB in all and {MAX_MANIFEST >> 20} MiB of text."
-            )
-        if (
-            any(m.compress_type != zipfile.ZIP_STORED for m in members)
-            or sum(m.file_size for m in members) > size
-        ):
-            raise SemiregError(
-                "it has been repacked with compression, which semireg never writes. Use the original."
-            )
+        _check_size("it", size, archive.getinfo("model.json").file_size)
+        if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+            raise SemiregError("it has been changed: semireg never compresses a model. Use the original.")
+        if sum(max(member.file_size, member.compress_size) for member in members) > size:
+            raise ValueError("its parts are larger than the whole")
         self.archive, self.provide = archive, provide
-        self.unread = set(archive.namelist())
         self.lacking: dict[str, None] = {}
+        self.checksum, self.arrays = hashlib.sha256(), 0
 
     def read(self) -> Fitted:
-        manifest = json.loads(self.archive.read("model.json"))
-        if manifest["product"] != "semireg" or type(manifest["format"]) is not int or manifest["format"] < 1:
+        manifest = json.loads(self._content("model.json"))
+        version = manifest["format"]
+        if manifest["product"] != "semireg" or type(version) is not int or version < 1:
             raise ValueError("unknown format")
-        if manifest["format"] > FORMAT:
+        if version > FORMAT:
             raise SemiregError(
-                f"it has format {manifest['format']}, which is newer than this semireg reads ({FORMAT}). Upgrade semireg."
+                f"it has format {version}, which is newer than this semireg reads ({FORMAT}). Upgrade semireg."
             )
         fitted = self._decode(manifest["fit"])
         if not isinstance(fitted, Fitted):
             raise ValueError("no fit inside")
+        if self.archive.read("sha256") != self.checksum.hexdigest().encode():
+            raise SemiregError("it is damaged, or has been changed since it was saved. Use the original.")
         return fitted
+
+    def _content(self, name: str) -> bytes:
+        self.checksum.update(content := self.archive.read(name))
+        return content
 
     def _decode(self, value: Any) -> Any:
         match value:
             case list():
                 return tuple(map(self._decode, value))
             case {"array": int(number), "dtype": str(dtype), "shape": list(shape)} if dtype in _DTYPES:
-                self.unread.remove(f"arrays/{number}")
-                if math.prod(max(length, 1) for length in shape) > MAX_BYTES:
-                    raise ValueError("an array is too large")
-                return np.frombuffer(self.archive.read(f"arrays/{number}"), dtype).reshape(shape).copy()
+                if number != self.arrays or math.prod(max(length, 1) for length in shape) > MAX_BYTES:
+                    raise ValueError("an array is out of place or too large")
+                self.arrays += 1
+                return np.frombuffer(self._content(f"arrays/{number}"), dtype).reshape(shape).copy()
             case {"dict": dict(items)}:
                 return {key: self._decode(item) for key, item in items.items()}
             case {"borrowed": str(name)}:
-                if name not in self.provide:
+                if not callable(self.provide.get(name)):
                     self.lacking[name] = None
                 return Borrowed(name, self.provide.get(name))
             case {"record": str(name), "fields": dict(items)} if name != "Borrowed":
@@ -146,6 +165,8 @@ class _Reader:
                 return RECORDS[name](**found)
             case dict():
                 raise ValueError("unknown entry")
+            case int() if abs(value) >= 2**63:
+                raise ValueError("a number is too large")
         return value
 
 
@@ -162,11 +183,14 @@ def _conforms(value: Any, hint: Any) -> bool:
     if origin in (types.UnionType, typing.Union):
         return any(_conforms(value, option) for option in arguments)
     if origin is tuple:
-        return isinstance(value, tuple) and all(
-            any(_conforms(item, a) for a in arguments if a is not ...) for item in value
-        )
+        if not isinstance(value, tuple):
+            return False
+        each = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+        return len(each) == len(value) and all(map(_conforms, value, each))
     if origin is dict:
         return isinstance(value, dict) and all(_conforms(item, arguments[1]) for item in value.values())
     if getattr(origin, "_is_protocol", False):
-        return hasattr(value, "columns") and hasattr(value, "blocks")
+        return all(hasattr(value, name) for name in vars(origin) if not name.startswith("_"))
+    if origin in (int, float) and isinstance(value, bool):
+        return False
     return isinstance(value, int | float if origin is float else np.ndarray if hint == Array else origin)

@@ -1,6 +1,7 @@
 """The summary of a fit, as text, HTML and LaTeX."""
 
 import html
+import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ WIDTH = 88
 _LATEX = str.maketrans(
     {c: "\\" + c for c in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {"`": r"\textasciigrave{}", '"': r"\texttt{\char34}"}
+    | dict.fromkeys(map(chr, range(32)), " ")
 )
 
 
@@ -42,7 +45,7 @@ class Summary:
         tables = []
         for section in self._sections:
             rows = _wrapped(section.rows) if wrap and section.prose else section.rows
-            cells = [[escape(cell) for cell in row] for row in rows]
+            cells = [[escape(" ".join(cell.splitlines())) for cell in row] for row in rows]
             header = section.header and [escape(cell) for cell in section.header]
             aligns = "l" + ("l" if section.prose else "r") * (len(cells[0]) - 1)
             style = {
@@ -68,7 +71,8 @@ class Summary:
 
     def as_html(self) -> str:
         def escape(text: str) -> str:
-            return html.escape(text).replace("$", "<span>$</span>")  # notebooks read $...$ as mathematics
+            # Notebooks read $...$ and \(...\) as mathematics, unless an element interrupts them.
+            return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
 
         tables = [
             table.as_html().replace("<td>", '<td style="text-align: left">')

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms import TRANSFORMS
+from formulaic.transforms.contrasts import Contrasts, ContrastsRegistry
 
 from semireg import cells
 from semireg.arrays import Array
@@ -23,8 +23,8 @@ MAX_CELLS = 1_000_000_000
 def check_width(what: str, rows: int, columns: int) -> None:
     if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise SemiregError(
-            f"{what} would need {columns:,} columns of {rows:,} rows; the limits are {MAX_COLUMNS:,} columns and "
-            f"{MAX_CELLS:,} cells. Merge levels or drop terms; for patients or centres, write (1 | group)."
+            f"{what} would need {columns:,} columns of {rows:,} rows; the limits are {MAX_COLUMNS:,} columns "
+            f"and {MAX_CELLS:,} cells. Merge levels or drop terms; for patients or centres, write (1 | group)."
         )
 
 
@@ -43,6 +43,10 @@ class Coded:
             return self.coding[self.codes(values, index)]
         if isinstance(values, Levels):
             values = cells.levels_to_numbers(self.expression.label, values.in_use(), index)
+        if values.size != len(values) * len(self.names):
+            raise SemiregError(
+                f"{self.expression.label} no longer gives the {len(self.names)} column(s) it gave."
+            )
         return values.reshape(len(values), len(self.names))
 
     def codes(self, values: Values, index: pd.Index) -> Array:
@@ -62,6 +66,8 @@ class Evaluated:
         self.expression = factor.expression.freeze(table)
         self.values = self.expression.evaluate(table)
         self.levels = self._levels(self.values.in_use(), table) if isinstance(self.values, Levels) else ()
+        self.width = len(self.levels) - 1 if isinstance(self.values, Levels) else self.values[0].size
+        self._coded: dict[bool, Coded] = {}
 
     def _levels(self, found: Levels, table: Table) -> tuple[str, ...]:
         count = len(found.names)
@@ -71,48 +77,60 @@ class Evaluated:
             )
         if count >= 10 and 2 * count > table.size:
             raise SemiregError(
-                f"{self.label} has {count:,} different values in {table.size:,} rows ({listing(found.names, 3)}), so it "
-                "looks like an identifier. Remove it, pass it as groups=, or write cnn(...) if these are image paths."
+                f"{self.label} has {count:,} different values in {table.size:,} rows "
+                f"({listing(found.names, 3)}), so it looks like an identifier. Remove it, pass it as "
+                "groups=, or write cnn(...) if these are image paths."
             )
         check_width(self.label, table.size, count)
         if "levels" not in self._options:
             return found.names
         given = self._options["levels"]
-        wanted = tuple(dict.fromkeys(map(cells.label, given))) if pd.api.types.is_list_like(given) else ()
+        is_list = pd.api.types.is_list_like(given, allow_sets=False)
+        wanted = tuple(dict.fromkeys(map(cells.label, given))) if is_list else ()
         place = match(found, wanted)
         if -1 in place:
             raise SemiregError(f"levels= in {self.label} must list every value: {listing(found.names, 20)}.")
         return tuple(found.names[i] for i in np.argsort(place))
 
     def coded(self, reduced: bool) -> Coded:
-        if not self.levels:
-            shape = np.shape(self.values)  # type: ignore[arg-type]
-            names = [self.label] if len(shape) == 1 else [f"{self.label}[{i + 1}]" for i in range(shape[1])]
-            return Coded(self.expression, tuple(names))
+        if reduced not in self._coded:
+            self._coded[reduced] = self._categorical(reduced) if self.levels else self._numeric()
+        return self._coded[reduced]
+
+    def _numeric(self) -> Coded:
+        first = self.expression.first_field
+        if first is None and self.width == 1:
+            return Coded(self.expression, (self.label,))
+        return Coded(self.expression, tuple(f"{self.label}[{i + (first or 0)}]" for i in range(self.width)))
+
+    def _categorical(self, reduced: bool) -> Coded:
+        levels = list(self.levels)
         try:
-            contrasts, levels = self._contrasts(), list(self.levels)
-            coding = np.asarray(contrasts.get_coding_matrix(levels, reduced), float)
-            form, fields = (
-                contrasts.get_factor_format(levels, reduced),
-                contrasts.get_coding_column_names(levels, reduced),
-            )
-        except (AttributeError, TypeError, ValueError) as error:
+            contrasts = self._contrasts()
+            with np.errstate(all="ignore"):
+                coding = np.asarray(contrasts.get_coding_matrix(levels, reduced), float)
+            form = contrasts.get_factor_format(levels, reduced)
+            fields = contrasts.get_coding_column_names(levels, reduced)
+            if not (coding.size and np.abs(coding).max() < 1e100):
+                raise ValueError("they must be finite numbers")
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise SemiregError(
-                f"the contrasts in {self.label} do not fit its levels ({listing(self.levels, 20)}): {error}"
+                f"the contrasts in {self.label} do not fit its levels ({listing(levels, 20)}): {error}"
             ) from error
-        if not np.isfinite(coding).all():
-            raise SemiregError(f"the contrasts in {self.label} must be finite numbers.")
-        names = [form.format(name=self.label, field=field) for field in fields]
-        return Coded(self.expression, tuple(names), self.levels, coding)
+        names = tuple(form.format(name=self.label, field=field) for field in fields)
+        return Coded(self.expression, names, self.levels, coding)
 
     def _contrasts(self) -> Any:
-        name, arguments, options = self._options.get("contrasts", ("Treatment", [], {}))
-        make: Any = getattr(TRANSFORMS["contr"], name[6:]) if name.startswith("contr.") else TRANSFORMS[name]
-        if name in ("Treatment", "contr.treatment", "contr.SAS") and (arguments or options):
-            (reference,) = [*arguments, *options.values()]
-            (place,) = match(Levels(np.zeros(1, int), (cells.label(reference),)), self.levels)
+        name, arguments, options = self._options.get("contrasts", ("treatment", [], {}))
+        make, given = getattr(ContrastsRegistry, name), [*arguments, *options.values()]
+        if name == "custom" and isinstance(given[0], Contrasts):
+            return given[0]
+        if name in ("treatment", "SAS") and given:
+            if len(given) > 1 or options.keys() - {"reference", "base"}:
+                raise ValueError("name one reference level")
+            (place,) = match(Levels(np.zeros(1, int), (cells.label(given[0]),)), self.levels)
             if place < 0:
-                raise ValueError(f"there is no level {reference!r}")
+                raise ValueError(f"there is no level {given[0]!r}")
             return make(self.levels[place])
         return make(*arguments, **options)
 

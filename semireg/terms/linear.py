@@ -33,6 +33,10 @@ class Product:
         return frozenset(name for factor in self.factors for name in factor.expression.columns)
 
     @property
+    def width(self) -> int:
+        return prod(len(factor.names) for factor in self.factors)
+
+    @property
     def is_constant(self) -> bool:
         """Whether the columns are indicators that sum to one, as the intercept's is."""
         return all(
@@ -91,19 +95,20 @@ class Linear:
 def learn_linear(
     terms: tuple[tuple[Factor, ...], ...], table: Table, needs_constant: bool
 ) -> tuple[Linear, Array]:
-    """Return the term and its internal columns. ``needs_constant`` overrides ``0 +`` where nothing else is one."""
-    factors = {factor.label: factor for term in terms for factor in term}
-    evaluated = {label: Evaluated(factor, table) for label, factor in factors.items()}
+    """Return the term and its internal columns. ``needs_constant`` adds an intercept if nothing is one."""
+    evaluated: dict[str, Evaluated] = {}
     spanned: set[frozenset[str]] = set()
-    products = tuple(
-        Product(":".join(factor.label for factor in term) or "Intercept", tuple(coded))
-        for term in terms
-        for coded in full_rank_codings([evaluated[factor.label] for factor in term], spanned)
-    )
+    products: tuple[Product, ...] = ()
+    width = 0
+    for term in terms:
+        evaluated |= {f.label: Evaluated(f, table) for f in term if f.label not in evaluated}
+        label = ":".join(factor.label for factor in term) or "Intercept"
+        for coded in full_rank_codings([evaluated[factor.label] for factor in term], spanned):
+            products += (Product(label, tuple(coded)),)
+            width += products[-1].width
+        check_width(f"the linear terms up to {label}", table.size, width)
     if needs_constant and frozenset() not in spanned:
-        products = (Product("Intercept", ()), *products)
-    width = sum(prod(len(factor.names) for factor in item.factors) for item in products)
-    check_width("the linear terms", table.size, width)
+        products, width = (Product("Intercept", ()), *products), width + 1
     names = [name for item in products for name in product_names(item.factors)]
     if len(set(names)) < width:
         raise SemiregError(
@@ -118,7 +123,7 @@ def learn_linear(
 
 
 def _owners(products: tuple[Product, ...]) -> list[Product]:
-    return [item for item in products for _ in range(prod(len(factor.names) for factor in item.factors))]
+    return [item for item in products for _ in range(item.width)]
 
 
 def _constant(products: tuple[Product, ...]) -> Array:
@@ -127,7 +132,7 @@ def _constant(products: tuple[Product, ...]) -> Array:
 
 
 def _raw(products: tuple[Product, ...], table: Table, values: Callable[[Coded], Values]) -> Array:
-    design, start = np.empty((table.size, len(_owners(products))), order="F"), 0
+    design, start = np.empty((table.size, sum(item.width for item in products)), order="F"), 0
     for item in products:
         columns = product_columns(
             [factor.encode(values(factor), table.index) for factor in item.factors], table.size
@@ -159,12 +164,12 @@ def _standardise(products: tuple[Product, ...], names: list[str], design: Array)
     if not np.maximum(-low, high).max(initial=0) < 1e150:
         raise SemiregError("an interaction in the formula is too large to compute. Rescale its columns.")
     level = high - low <= 1e-14 * np.maximum(-low, high)
-    if flat := [
-        names[j] for j in range(width) if level[j] and not constant[j] and (constant.any() or not high[j])
-    ]:
+    # Without an intercept, one constant column may stand in for it.
+    flat = level & ~constant & (constant.any() | (high == 0))
+    if flat.any():
         raise SemiregError(
-            f"the coefficient {listing(flat)} cannot be estimated: its column is constant in the rows used, as when "
-            "no row has that combination of levels. Drop the term or merge levels."
+            f"the coefficient {listing(np.array(names)[flat])} cannot be estimated: its column is constant in "
+            "the rows used, as when no row has that combination of levels. Drop the term or merge levels."
         )
     shift = np.where(constant | ~constant.any(), 0.0, means)
     design -= shift
@@ -213,7 +218,10 @@ def _refuse_collinear(design: Array, names: list[str]) -> None:
 
 
 def _collinear(names: list[str]) -> SemiregError:
+    remedy = "Drop one term, or merge levels."
+    if any(name.startswith(("cr(", "cs(", "cc(")) or "include_intercept" in name for name in names):
+        remedy = "A full spline basis holds an intercept: give cr() and cc() constraints='center'."
     return SemiregError(
-        f"the columns {listing(names, 12)} are collinear: one follows from the others, as when a value is given in "
-        "two units or a combination of levels has no rows. Drop one term, or merge levels."
+        f"the columns {listing(names, 12)} are collinear: one follows from the others, as when a value is "
+        f"given in two units or a combination of levels has no rows. {remedy}"
     )

@@ -58,7 +58,7 @@ def linear_regression(
     stated: dict[str, Normal],
     default: str,
 ) -> Regression:
-    """The regression on the linear terms. ``default`` is "weak", "flat" or "ard": the prior where none is stated."""
+    """The regression on the linear terms. The ``default`` prior is "weak", "flat" or "ard"."""
     unit, level = family.unit(y, offset), family.level(y, offset)
     # With no constant, the slopes must be able to reach the outcome's level by themselves.
     slope_sd = SLOPE_SD * (unit if linear.constant.any() else float(np.hypot(unit, level)))
