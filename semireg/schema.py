@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from semireg import cells
+from semireg.arrays import Array
 from semireg.errors import SemiregError, listing, nearest
 from semireg.records import record
 from semireg.source import Source
