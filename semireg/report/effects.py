@@ -86,7 +86,7 @@ def curve(
         table = read_new(tuple(variables.values()), setting | {column: points})
         if not table.complete().all():
             raise SemiregError("reference, values and at= must have no missing value.")
-        rows, offset = _tabular_design(model, table, column)
+        rows, offset = tabular_design(model, table, column)
         found = fitted.posterior.summarise(rows[1:] - rows[0], [0.5, *limits(alpha)], offset[1:] - offset[0])[
             :, 1:
         ]
@@ -105,7 +105,7 @@ def _typical(variable: Variable) -> Any:
     return variable.levels[int(variable.typical)] if variable.levels else variable.typical
 
 
-def _tabular_design(model: Model, table: Table, column: str) -> tuple[Array, Array]:
+def tabular_design(model: Model, table: Table, column: str) -> tuple[Array, Array]:
     """The design, with zeros for the terms that do not use ``column``."""
     rows, offset = np.zeros((table.size, model.width)), np.zeros(table.size)
     rows[:, : len(model.linear.names)] = model.linear.values(table)

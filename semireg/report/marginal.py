@@ -20,7 +20,7 @@ from semireg.numerics.laplace import PRUNED
 from semireg.numerics.posterior import quantiles
 from semireg.report import coefficients
 from semireg.report.details import Fitted
-from semireg.report.effects import _tabular_design
+from semireg.report.effects import tabular_design
 from semireg.report.held_out import complete_rows
 from semireg.report.prediction import batches
 from semireg.schema import Variable, read_new
@@ -158,9 +158,9 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
     Only the terms that use the column are computed again, so images pass through their network once.
     """
     name, ends = change.variable.name, change.ends(table)
-    start, end = (_tabular_design(model, _with(table, change.variable, x), name) for x in ends)
+    start, end = (tabular_design(model, _with(table, change.variable, x), name) for x in ends)
     if not change.slope:
-        own = _tabular_design(model, table, name)
+        own = tabular_design(model, table, name)
         values, offsets = (
             np.stack([start[i], end[i]]) + (base - own[i])
             for i, base in enumerate((design.values, design.offset))
