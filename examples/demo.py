@@ -17,7 +17,7 @@ print("\nOdds ratios, for age per 10 years:", ratios.round(2), sep="\n")
 print("\nOn 1,000 new lesions:", fit.evaluate(test).round(3), sep="\n")
 
 figure, (forest, roc, calibration) = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
-fit.plot_odds_ratios(per={"age": 10}, ax=forest)
+fit.plot_forest(per={"age": 10}, ax=forest)
 fit.plot_roc(test, ax=roc)
 fit.plot_calibration(test, ax=calibration)
 figure.savefig("demo.png", dpi=110)
