@@ -29,17 +29,66 @@ CUT, KNOTS, TABLE = 50, [40, 60], {"arm": 1, "leg": 2}
 
 NUMBERS = ["age", "size", "years", "`x (1)`", "visits"]
 NAMES = [*NUMBERS, "sex", "site", "grade", "flag", "patient", "malignant", "agee", "."]
-LITERALS = (
-    "0 1 2 3 4 -1 0.5 50 1e308 1e-320 99999999999999999999 1j True None 'arm' 'male' '' b'a' ...".split()
-)
-LITERALS += (
-    "[] [40,60] [[1]] (1,'a') {} {'arm':1} {1,2} CUT KNOTS TABLE KNOTS[0] own np Sum Poly float".split()
-)
+LITERALS = [
+    "0",
+    "1",
+    "2",
+    "3",
+    "4",
+    "-1",
+    "0.5",
+    "50",
+    "1e308",
+    "1e-320",
+    "99999999999999999999",
+    "1j",
+    "True",
+    "None",
+    "'arm'",
+    "'male'",
+    "''",
+    "b'a'",
+    "...",
+]
+LITERALS += [
+    "[]",
+    "[40,60]",
+    "[[1]]",
+    "(1,'a')",
+    "{}",
+    "{'arm':1}",
+    "{1,2}",
+    "CUT",
+    "KNOTS",
+    "TABLE",
+    "KNOTS[0]",
+    "own",
+    "np",
+    "Sum",
+    "Poly",
+    "float",
+]
 LITERALS += ["Treatment('leg')", "contr.custom()", "'center'", "np.pi", "str", "Helmert(1,2,3)"]
 FUNCTIONS = sorted(name for name in KNOWN if not name.startswith((".", "np.")))
 FUNCTIONS += ["C", "C", "Q", "s", "offset", "own", "eval", "np.where", "np.log", "np.mean", "np.isin"]
 EVERY = sorted(KNOWN)
-OPTIONS = "df degree knots k by levels contrasts center raw bins labels q constraints extrapolation x".split()
+OPTIONS = [
+    "df",
+    "degree",
+    "knots",
+    "k",
+    "by",
+    "levels",
+    "contrasts",
+    "center",
+    "raw",
+    "bins",
+    "labels",
+    "q",
+    "constraints",
+    "extrapolation",
+    "x",
+]
 DEBRIS = [*"()[]{}`'\"~|+-*/:^.,=#\\\n\0%@!<é²٣ 01", "%in%", "lambda", " for ", "__class__", "(1|", "\ud800"]
 
 

@@ -36,7 +36,7 @@ _MODULES = {np: "np", pd: "pd"}
 
 @dataclass(frozen=True)
 class Factor:
-    """A linear factor. ``coding`` holds the options of ``C(...)``; contrasts are (name, arguments, options)."""
+    """A linear factor. ``coding`` has the options of ``C``; contrasts are (name, arguments, options)."""
 
     expression: Expression
     coding: dict[str, Any] | None = None

@@ -264,7 +264,7 @@ def _learn_spline(
     state: dict[str, Any] = {}
     if len(more) > (name == "bs"):
         raise ValueError("give its later options by name")
-    options |= {"degree": degree for degree in more}
+    options |= {"degree": more[0]} if more else {}
     _basis(name, x, state, df=df, knots=knots if knots is None else sorted(knots), **options)
     edge = 1 + (options.get("degree", 3) if name == "bs" else 0)
     options |= {key: state[key] for key in ("lower_bound", "upper_bound", "constraints") if key in state}

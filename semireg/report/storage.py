@@ -129,7 +129,7 @@ class _Reader:
             raise ValueError("unknown format")
         if version > FORMAT:
             raise SemiregError(
-                f"it has format {version}, which is newer than this semireg reads ({FORMAT}). Upgrade semireg."
+                f"it has format {version}, newer than this semireg reads ({FORMAT}). Upgrade semireg."
             )
         fitted = self._decode(manifest["fit"])
         if not isinstance(fitted, Fitted):

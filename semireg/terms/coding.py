@@ -24,7 +24,7 @@ def check_width(what: str, rows: int, columns: int) -> None:
     if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
         raise SemiregError(
             f"{what} would need {columns:,} columns of {rows:,} rows; the limits are {MAX_COLUMNS:,} columns "
-            f"and {MAX_CELLS:,} cells. Merge levels or drop terms; for patients or centres, write (1 | group)."
+            f"and {MAX_CELLS:,} cells. Merge levels or drop terms; for patients or sites, write (1 | group)."
         )
 
 

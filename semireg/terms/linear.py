@@ -168,8 +168,8 @@ def _standardise(products: tuple[Product, ...], names: list[str], design: Array)
     flat = level & ~constant & (constant.any() | (high == 0))
     if flat.any():
         raise SemiregError(
-            f"the coefficient {listing(np.array(names)[flat])} cannot be estimated: its column is constant in "
-            "the rows used, as when no row has that combination of levels. Drop the term or merge levels."
+            f"the coefficient {listing(np.array(names)[flat])} cannot be estimated: its column is constant "
+            "in the rows used, as when no row has that combination of levels. Drop the term or merge levels."
         )
     shift = np.where(constant | ~constant.any(), 0.0, means)
     design -= shift

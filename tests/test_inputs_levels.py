@@ -1,0 +1,118 @@
+"""Levels, and designs that cannot be estimated."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from entry_points import FORMULA, changed, clinic, fitting, mle, predicting
+from numpy.testing import assert_allclose, assert_array_equal
+
+import semireg
+from semireg import SemiregError, SemiregWarning
+
+DATA = clinic()
+GRADED = DATA.assign(site=DATA.site.map({"arm": 1, "leg": 2, "torso": 10}))
+
+
+@predicting
+@pytest.mark.parametrize("right", ["site", "C(site, Sum)", "site:age", "s(age, by=site)", "I(site == 'arm')"])
+def test_an_unseen_level_is_refused(apply, right):
+    with pytest.raises(SemiregError, match=r"'site' has the value 'scalp' \(rows 12, 40\).*arm, leg, torso"):
+        apply(mle(f"y ~ {right}", DATA), changed(DATA, "site", {12: "scalp", 40: "scalp"}))
+
+
+@predicting
+def test_an_unseen_number_or_spelling_is_refused(apply):
+    for right in ("C(site)", "C(site) + site:age", "C(site * 1)"):
+        with pytest.raises(SemiregError, match=r"has the value '3' \(row 0\).*1, 2, 10"):
+            apply(mle(f"y ~ {right}", GRADED), changed(GRADED, "site", {0: 3}))
+    with pytest.raises(SemiregError, match=r"'Male'.*Did you mean 'male'"):
+        apply(mle(FORMULA, DATA), changed(DATA, "sex", {0: "Male"}))
+
+
+@predicting
+def test_levels_match_in_any_type_and_order(apply):
+    fit = mle("y ~ age + C(site)", GRADED)
+    site = GRADED.site
+    for new in (
+        site.astype(float),
+        site.astype(float).astype(str),
+        pd.Categorical(site, [10, 7, 2, 1], True),
+    ):
+        assert_array_equal(apply(fit, GRADED.assign(site=new)), apply(fit, GRADED))
+    fit = mle(FORMULA, DATA)
+    assert_array_equal(
+        apply(fit, DATA.assign(site=pd.Categorical(DATA.site, ["torso", "x", "arm", "leg"]))),
+        apply(fit, DATA),
+    )
+
+
+@predicting
+def test_booleans_match_zeros_and_ones(apply):
+    flags, numbers = DATA.assign(sex=DATA.sex == "male"), DATA.assign(sex=1.0 * (DATA.sex == "male"))
+    for fit in (mle(FORMULA, flags), mle(FORMULA, numbers)):
+        assert_array_equal(apply(fit, flags), apply(fit, numbers))
+
+
+@predicting
+def test_a_column_may_not_change_its_kind(apply):
+    with pytest.raises(SemiregError, match=r"'site' has the value '1', '2', '10'.*arm, leg, torso"):
+        apply(mle(FORMULA, DATA), GRADED)
+    with pytest.raises(SemiregError, match=r"'site' should hold numbers but has the text 'arm'"):
+        apply(mle(FORMULA, GRADED), DATA)
+
+
+@fitting
+def test_an_unused_category_is_dropped(train):
+    data = DATA.assign(site=pd.Categorical(DATA.site, ["ear", "arm", "leg", "foot", "torso"]))
+    assert_array_equal(train(FORMULA, data), train(FORMULA, DATA))
+
+
+def test_a_level_seen_only_in_dropped_rows_is_unknown():
+    data = changed(changed(DATA, "site", {0: "ankle"}), "age", {0: None})
+    with pytest.warns(SemiregWarning, match="dropped"):
+        fit = mle(FORMULA, data)
+    pd.testing.assert_series_equal(fit.params, mle(FORMULA, DATA[1:]).params)
+    assert_allclose(fit.predict(data), [np.nan, *fit.fittedvalues])
+
+
+def test_large_identifiers_stay_distinct():
+    data = DATA.assign(site=pd.array(GRADED.site + 2**60, "Int64"))
+    assert_array_equal(mle("y ~ C(site)", data).params, mle("y ~ site", DATA).params)
+
+
+NOT_ESTIMABLE = [
+    ("age + months + sex", DATA.assign(months=12 * DATA.age), "columns age, months are collinear"),
+    ("age + born + sex", DATA.assign(born=2020 - DATA.age), "columns age, born are collinear"),
+    ("sex + male", DATA.assign(male=DATA.sex == "male"), r"sex\[T.male\], male\[T.True\] are collinear"),
+    ("age + dose", DATA.assign(dose=0.1), "dose cannot be estimated.*constant"),
+    ("age + sex", DATA.assign(sex="male"), "sex is 'male' in every row"),
+    ("sex * site", DATA.query("sex != 'male' or site != 'leg'"), r"sex\[T.male\]:site\[T.leg\].*no row"),
+    ("sex * site", DATA.query("sex != 'female' or site != 'arm'"), r"sex\[T.male\]:site\[T.leg\].*no rows"),
+]
+
+
+@fitting
+def test_no_prior_hides_a_design_that_cannot_be_estimated(train):
+    for right, data, message in NOT_ESTIMABLE:
+        # select_inputs takes no interactions at all.
+        with pytest.raises(SemiregError, match=message + r"|select_inputs\(\).*Remove sex:site"):
+            train(f"y ~ {right}", data)
+
+
+def test_nearly_collinear_columns_are_fitted():
+    assert mle("y ~ age + months", DATA.assign(months=12 * DATA.age + np.arange(240) % 12)).converged
+    assert mle("y ~ year + I(year**2) + I(year**3)", DATA.assign(year=2000 + DATA.age // 4)).converged
+
+
+@pytest.mark.parametrize(
+    ("data", "name"),
+    [(DATA.assign(y=DATA.age > 50), "age"), (DATA.assign(y=DATA.y * (DATA.site != "leg")), r"site\[T.leg\]")],
+)
+def test_separation(data, name):
+    with pytest.raises(SemiregError, match=f"separation: .*{name}.*method='tmvi'"):
+        mle(FORMULA, data)
+    for method in ("tmvi", "gauss_vi", "evidence_ard"):
+        with pytest.warns(SemiregWarning) as caught:
+            fit = semireg.fit(FORMULA, data, method)
+        assert any("separation" in str(w.message) and "prior sets" in str(w.message) for w in caught)
+        assert np.isfinite(fit.params).all()
