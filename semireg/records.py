@@ -18,15 +18,17 @@ def record(cls: type[T]) -> type[T]:
     string-keyed dicts of these. The class's name and fields are part of the saved format.
     """
     RECORDS[cls.__name__] = cls
-    cls.__post_init__ = _store_as_saved  # type: ignore[attr-defined]
+    own_check = getattr(cls, "__post_init__", lambda _: None)
+
+    def finish(item: Any) -> None:
+        # Lay arrays out as load will, since the layout changes the last digits of a matrix product.
+        for name, value in vars(item).items():
+            if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
+                object.__setattr__(item, name, np.ascontiguousarray(value))
+        own_check(item)
+
+    cls.__post_init__ = finish  # type: ignore[attr-defined]
     return dataclass(frozen=True, eq=False)(cls)
-
-
-def _store_as_saved(item: Any) -> None:
-    """Lay arrays out as ``load`` will, since the layout changes the last digits of a matrix product."""
-    for name, value in vars(item).items():
-        if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
-            object.__setattr__(item, name, np.ascontiguousarray(value))
 
 
 @record
