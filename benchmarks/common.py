@@ -37,7 +37,7 @@ def continuous(rows, columns, seed=11):
 
 
 def timed(work, repeats=5, budget=3.0):
-    """The shortest wall time of up to ``repeats`` runs within about ``budget`` seconds, and the last result."""
+    """The best wall time of up to ``repeats`` runs in about ``budget`` seconds, and the last result."""
     times = []
     while not times or (len(times) < repeats and sum(times) < budget):
         start = time.perf_counter()

@@ -37,7 +37,7 @@ def patients(rng, family):
 
 
 def population_slope(family):
-    """What a model without the intercepts estimates: with a logit link, less than the slope within a patient."""
+    """What a model without the intercepts estimates; a logit link makes it less than ``SLOPE``."""
     if family != "bernoulli":
         return SLOPE
     risks = [

@@ -166,7 +166,8 @@ def million():
             return semireg.fit(formula, data, method)
 
         ours, fit = timed(work, 3)
-        accuracy = f"limits within {np.nanmax(np.abs((fit.conf_int() - peer.conf_int()).div(peer.bse, axis=0))):.2f} SD"
+        gaps = (fit.conf_int() - peer.conf_int()).div(peer.bse, axis=0)
+        accuracy = f"limits within {gaps.abs().max().max():.2f} SD"
         report(
             f"`{method}`, 1,000,000 x 20",
             ours,
@@ -256,7 +257,8 @@ def network():
 
 def cold_start():
     columns = "['age_approx', 'sex', 'anatom_site_general_challenge']"
-    read = f"import pandas; d = pandas.read_csv({str(isic_path())!r}).dropna(subset={columns}); f = 'target ~ ' + '+'.join({columns})"
+    read = f"import pandas; d = pandas.read_csv({str(isic_path())!r}).dropna(subset={columns})"
+    read += f"; f = 'target ~ ' + '+'.join({columns})"
     scripts = (
         "import semireg; print(semireg.fit(f, d).summary())",
         "import statsmodels.formula.api as smf; print(smf.logit(f, d).fit().summary())",

@@ -48,7 +48,7 @@ class Counts(Family):
     def cdf(self, count: Array, mean: Array, aux: Array) -> Array: ...
 
     def outcome_quantile(self, probability: float, eta: Array, sd: Array, aux: Array, aux_sd: Array) -> Array:
-        """The smallest count whose cumulative probability, averaged over the link scale, reaches ``probability``."""
+        """The least count whose CDF, averaged over the link scale, reaches ``probability``."""
         result = np.empty(len(eta))
         # Few points do where the link's uncertainty is small beside the count's own noise.
         smooth = sd**2 * (1 + _exp(eta)) < 0.1

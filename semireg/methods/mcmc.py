@@ -29,7 +29,7 @@ _STATISTICS = {"lp": "lp__", "diverging": "divergent__", "energy": "energy__", "
 
 @dataclass(frozen=True)
 class MCMC(Method):
-    """NUTS in Stan: ``draws`` from each of ``chains``. After a divergence it runs again with smaller steps."""
+    """NUTS in Stan: ``draws`` from each of ``chains``. After a divergence it reruns with smaller steps."""
 
     name: ClassVar[str] = "mcmc"
 

@@ -65,7 +65,7 @@ class EvidenceARD(Method):
 
 
 def _covariance(laplace: Laplace) -> Array:
-    """A scale that the data cannot tell from zero has no normal approximation on its log, so it is held fixed."""
+    """A scale that the data cannot tell from zero is far from log-normal, so it is held fixed."""
     free = np.arange(len(laplace.mode)) < laplace.regression.width
     free |= (laplace.covariance.diagonal() < 1) & (laplace.precision.diagonal() > 1)
     covariance = np.zeros_like(laplace.covariance)

@@ -48,7 +48,8 @@ def executable() -> Path:
     cmdstan = find_cmdstan()
     if cmdstan is None:
         raise SemiregError(
-            "method='mcmc' needs CmdStan, which was not found. Run semireg.install_stan() once, or use method='tmvi'."
+            "method='mcmc' needs CmdStan, which was not found. Run semireg.install_stan() once, "
+            "or use method='tmvi'."
         )
     made = (cmdstan / "bin" / f"stanc{_EXTENSION}").stat().st_mtime_ns
     key = hashlib.sha256(
@@ -65,7 +66,7 @@ def executable() -> Path:
 
 
 def _home() -> Path:
-    """Where cmdstanpy keeps installations. CmdStan stays out of our cache, since make fails on spaces there."""
+    """Where cmdstanpy keeps installations. Our cache will not do: its path may hold spaces."""
     return Path.home() / ".cmdstan"
 
 

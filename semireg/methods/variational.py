@@ -45,7 +45,7 @@ class GaussVI(Method):
 
 @dataclass(frozen=True)
 class TMVI(Method):
-    """Bernstein flows of this ``degree``, then a linear map. ``meanfield=True`` drops the map, as the papers do."""
+    """Bernstein flows of this ``degree``, then a linear map. ``meanfield=True`` drops the map."""
 
     name: ClassVar[str] = "tmvi"
 

@@ -10,7 +10,7 @@ from semireg.arrays import Array
 
 
 def pareto_k(log_weights: Array) -> float:
-    """The tail shape of importance weights (Vehtari et al. 2024), by the estimator of Zhang and Stephens (2009)."""
+    """The tail shape of importance weights (Vehtari et al. 2024), after Zhang and Stephens (2009)."""
     count = len(log_weights)
     size = int(np.ceil(min(count / 5, 3 * np.sqrt(count))))
     top = np.exp(np.sort(log_weights)[-size - 1 :] - log_weights.max())

@@ -90,7 +90,7 @@ class Flow:
         return -(z**2 + np.log(2 * np.pi)).sum(1) / 2 - stretch
 
     def sources(self) -> tuple[Array, Array, Array]:
-        """``u`` as a mix of independent variables of variance 1: the mix, their skewness and excess kurtosis."""
+        """``u`` as a mix of independent variables of variance 1: the mix, their skewness and kurtosis."""
         curves = self._on_grid()[1]
         sd = np.sqrt(_MASS @ curves**2)
         return self.mixing * sd, _MASS @ (curves / sd) ** 3, _MASS @ (curves / sd) ** 4 - 3

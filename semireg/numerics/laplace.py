@@ -129,7 +129,7 @@ class Penalised:
 
     def settle(self, fit: Expansion, point: Array, most: int = 300) -> Array:
         """Run the updates on the likelihood's quadratic expansion, which needs no pass over the rows."""
-        width, before = self.regression.width, np.inf
+        width, before = self.regression.width, np.full(len(self.sds), np.inf)
         for _ in range(most):
             _, gradient, information = self.add_prior(fit, point)
             covariance = newton.inverse(information[:width, :width])
@@ -142,7 +142,7 @@ class Penalised:
 
 
 def approximate(regression: Regression, bayesian: bool = False) -> Laplace:
-    """Fit the regression. With ``bayesian``, find the mode that sampling and variational methods start from."""
+    """Fit the regression. With ``bayesian``, find the mode that samplers and flows start from."""
     likelihood, penalised = likelihood_of(regression), Penalised(regression, bayesian)
     point = _start(regression, likelihood, penalised)
     last: tuple[Array, Expansion] | None = None
@@ -156,7 +156,7 @@ def approximate(regression: Regression, bayesian: bool = False) -> Laplace:
     adapts = penalised.learnt.any() or (regression.family.least_squares and not bayesian)
     # Only a point estimate is read to many digits.
     tolerance = 1e-6 if bayesian else newton.TOLERANCE
-    before, settled = np.inf, not adapts
+    before, settled = np.full(len(regression.blocks), np.inf), not adapts
     for _ in range(100):
         point, posterior, found = newton.maximise(
             lambda x: penalised.add_prior(fit_at(x), x),

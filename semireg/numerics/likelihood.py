@@ -89,7 +89,7 @@ class Rows(Likelihood):
     def on_device(self, device: Any) -> Self:
         import torch
 
-        moved = {
+        moved: dict[str, Any] = {
             name: torch.tensor(getattr(self, name), device=device)
             for name in ("y", "design", "offset", "weights")
         }

@@ -54,7 +54,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Trained:
-    """``sds`` and ``gamma`` are for each input, then the biases, then the output weights. Pruned inputs have zeros."""
+    """``sds`` and ``gamma`` are for each input (zero if pruned), the biases, and the output weights."""
 
     layer: Layer
     sds: Array
@@ -146,8 +146,7 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
             prior.update(point, gamma)
             prior.set_sds(np.append(prior.sds[:-1], min(prior.sds[-1], ceiling)))
             if (gone := gamma[others:-2] < PRUNED).any():
-                weights = np.repeat(gone, sizes[active] * hidden)
-                point = np.delete(point, width + np.flatnonzero(weights))
+                point = np.delete(point, width + np.flatnonzero(np.repeat(gone, sizes[active] * hidden)))
                 active[np.flatnonzero(active)[gone]] = False
                 problem = _Problem(base, inputs[:, np.repeat(active, sizes)], sizes[active], hidden)
                 problem.prior.set_sds(np.delete(prior.sds, others + np.flatnonzero(gone)))

@@ -44,7 +44,7 @@ def maximise(
     here, previous = expand(point), np.inf
     for _ in range(200):
         step = direction(here, width)
-        distance = step @ here.gradient
+        distance = float(step @ here.gradient)
         # Rounding or quadrature error can set a floor above the tolerance.
         if distance < tolerance or (distance < 1e-7 and distance > 0.9 * previous):
             return point, here, True

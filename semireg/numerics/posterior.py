@@ -84,7 +84,7 @@ class Posterior:
 
     @cached_property
     def coarse(self) -> "Posterior":
-        """Enough draws for the mean of a prediction, though not for its tails. For a point estimate, that alone."""
+        """Enough draws for a prediction's mean, though not its tails. For a point estimate, that alone."""
         return replace(self, draws=self.few(self.draws, self.mean), block_sds=self.few(self.block_sds))
 
     def few(self, draws: Array, mean: Array | None = None) -> Array:

@@ -9,7 +9,7 @@ SCALE_PRIOR = 2.5  # the half-t scale of SDs, dispersions and cutpoint gaps, in 
 
 
 def half_t(log_value: Array, scale: Array | float) -> tuple[Array, Array, Array]:
-    """A half-t(3) prior on a positive value, as a density of its log: value, slope and minus the curvature."""
+    """A half-t(3) prior, as the log density of the log: value, slope and minus the curvature."""
     log_ratio = log_value - np.log(scale)
     spread = np.logaddexp(0, 2 * log_ratio - np.log(3))
     share = -np.expm1(-spread)

@@ -7,6 +7,7 @@ the same nodes: Fisher's identity for the gradient, and Louis's for the informat
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -70,7 +71,7 @@ class Groups(Likelihood):
             starts = np.searchsorted(self.group, np.arange(self.size + 1))
             edges = np.unique(np.append(self.group[::rows_each], self.size)).tolist()
             parts = self._partitions[rows_each] = []
-            for first, last in zip(edges, edges[1:], strict=False):
+            for first, last in pairwise(edges):
                 rows = slice(starts[first], starts[last])
                 layout = (np.arange(rows.stop - rows.start), starts[first : last + 1] - rows.start)
                 parts.append(

@@ -31,7 +31,8 @@ def pruned(fitted: Fitted) -> Array:
         not b.learnt or b.floor > 0 or gamma >= PRUNED
         for b, gamma in zip(details.blocks, details.gamma, strict=True)
     ]
-    return ~matrix[:, np.repeat(on, [block.size for block in details.blocks])[: matrix.shape[1]]].any(1)
+    weights = np.repeat(on, [block.size for block in details.blocks])[: matrix.shape[1]]
+    return np.count_nonzero(matrix[:, weights], axis=1) == 0
 
 
 def estimates(fitted: Fitted, probabilities: list[float]) -> pd.DataFrame:
@@ -134,9 +135,10 @@ def _units(fitted: Fitted, per: Any) -> Array:
     for key, unit in per.items():
         if key not in fitted.model.coefficients:
             raise SemiregError(
-                f"per names {key!r}, which is no linear coefficient. {suggestion(key, fitted.model.coefficients)}"
+                f"per names {key!r}, which is no linear coefficient. "
+                f"{suggestion(key, fitted.model.coefficients)}"
             )
-        if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(unit) < np.inf):
+        if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
             raise SemiregError(f"per[{key!r}] must be 'sd' or a number other than zero, not {unit!r}.")
     return np.array(
         [sds[name] if per.get(name) == "sd" else per.get(name, 1.0) for name in fitted.model.coefficients],
@@ -149,7 +151,7 @@ def _highest_density(log_draws: Array, mass: float) -> tuple[float, float, float
     ordered, count = np.sort(log_draws), len(log_draws)
     ratio, inside = np.exp(ordered - ordered[-1]), min(int(np.ceil(mass * count)), count - 1)
     start = np.argmin(ratio[inside:] - ratio[: count - inside])
-    # A kernel estimate of the log's density, tilted to be the ratio's. Shrinking the draws keeps their variance.
+    # A kernel estimate of the log's density, tilted to be the ratio's. Shrinking keeps the variance.
     centre, bandwidth = ordered.mean(), 0.4 * ordered.std() + 1e-300
     grid = np.linspace(ordered[0], ordered[start + inside], 400)
     shrunk = centre + (ordered - centre) * np.sqrt(1 - 0.4**2)

@@ -37,7 +37,7 @@ def effects(fitted: Fitted, data: Any, alpha: float) -> pd.DataFrame:
 
 
 def _contributions(model: Model, table: Table) -> Iterator[tuple[str, Columns, slice]]:
-    """Linear terms are measured from the training mean, which the intercept takes, so that all add up to the link."""
+    """Linear terms are measured from their training mean, which the intercept takes up."""
     linear = model.linear
     span, origin = slice(0, len(linear.names)), linear.means * linear.constant.any()
     if linear.constant.any():
@@ -59,7 +59,7 @@ def curve(
     at: Mapping[str, Any] | None,
     alpha: float,
 ) -> pd.DataFrame:
-    """The change on the link scale from ``reference`` to each of ``values``: columns ``effect``, ``lower``, ``upper``."""
+    """The change on the link scale from ``reference`` to each of ``values``, with its limits."""
     model, at = fitted.model, dict(at or {})
     variables = {variable.name: variable for variable in model.variables if variable.kind != "image"}
     numeric = [name for name, variable in variables.items() if variable.kind == "number"]

@@ -35,7 +35,9 @@ def to_arviz(fitted: Fitted, training: Training | None, log_likelihood: bool | N
         for term, span in zip(fitted.model.terms, fitted.model.spans, strict=True)
         if term.blocks
     }
-    groups = {"posterior": {_variable(name): shaped(values) for name, values in named.items()}}
+    groups: dict[str, Any] = {
+        "posterior": {_variable(name): shaped(values) for name, values in named.items()}
+    }
     if details.sampler:
         groups["sample_stats"] = {
             name: shaped(v > 0 if name == "diverging" else v) for name, v in details.sampler.items()

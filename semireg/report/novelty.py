@@ -32,10 +32,11 @@ def warn_if_unfamiliar(fitted: Fitted, table: Table, found: Array) -> None:
     flagged, count = int((found > 1).sum()), int((found >= 0).sum())
     if far:
         warn(
-            f"some values are far outside the training range of {listing(far)}. Their predictions are extrapolations."
+            f"some values are far outside the training range of {listing(far)}. "
+            "Their predictions are extrapolations."
         )
     elif flagged > 4 * EXPECTED * count and bdtrc(flagged - 1, count, EXPECTED) < 1e-4:
         warn(
-            f"{flagged:,} of {count:,} rows are unlike the training data, where up to {EXPECTED:.0%} is expected. "
-            "Their predictions may be wrong; see novelty()."
+            f"{flagged:,} of {count:,} rows are unlike the training data, where up to {EXPECTED:.0%} is "
+            "expected. Their predictions may be wrong; see novelty()."
         )

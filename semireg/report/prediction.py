@@ -193,9 +193,7 @@ def _group_codes(fitted: Fitted, data: Any) -> Array:
     assert fitted.group_effects is not None
     codes = fitted.group_effects.codes(fitted.model.groupings, data)
     if len(codes) and (codes < 0).all():
-        warn(
-            "none of these rows is in a group that the model was fitted on, so all are predicted as new groups."
-        )
+        warn("none of these rows is in a group seen in fitting, so all are predicted as new groups.")
     return codes
 
 

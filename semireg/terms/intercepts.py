@@ -47,7 +47,7 @@ def group_levels(table: Table, columns: tuple[str, ...]) -> Levels:
         return parts[0]
     kinds, codes = np.unique(np.column_stack([part.codes for part in parts]), axis=0, return_inverse=True)
     names = tuple(_JOINT.join(part.names[i] for part, i in zip(parts, kind, strict=True)) for kind in kinds)
-    return Levels(np.where((kinds < 0).any(1)[codes], -1, codes), names)
+    return Levels(np.where((kinds[codes] < 0).any(1), -1, codes), names)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Intercepts:
         crossed = sum(grouping.count for grouping in groupings[1:])
         if crossed > MAX_CROSSED:
             raise SemiregError(
-                f"random intercepts other than the largest may have {MAX_CROSSED} groups in all, but these have "
+                f"all random intercepts but the largest may have {MAX_CROSSED} groups, but these have "
                 f"{crossed:,}. Keep the finest, and pass the coarser one as groups=."
             )
         check_width("the random intercepts", table.size, crossed)

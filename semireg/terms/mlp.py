@@ -45,7 +45,7 @@ class Inputs:
 
 @record
 class Network:
-    """``features @ mixing`` gives the offset and then the columns. ``alpha`` and ``gamma`` are for each input."""
+    """``features @ mixing`` is the offset, then the columns. ``alpha`` and ``gamma`` are by input."""
 
     kind: ClassVar[str] = "complex intercept"
 

@@ -26,7 +26,7 @@ MAX_KNOTS = 200
 
 @record
 class Smooth:
-    """Column ``j`` is the spline through ``heights[:, j]`` at the knots, times column ``curve[j]`` of ``by``."""
+    """Column ``j`` is the spline through ``heights[:, j]``, times column ``curve[j]`` of ``by``."""
 
     kind: ClassVar[str] = "complex intercept"
 
@@ -69,8 +69,8 @@ class _Learner:
         has_slope = frozenset(self.expression.columns) in study.sources
         if has_slope and 0 < lines[:, 1].sum() < len(lines) and self.by is not None:
             raise SemiregError(
-                f"beside {self.label}, the linear term in {self.expression.label} would describe one level of "
-                f"{self.by.expression.label} only. Drop it: each curve has its own slope."
+                f"beside {self.label}, the linear term in {self.expression.label} would describe "
+                f"one level of {self.by.expression.label} only. Drop it: each curve has its own slope."
             )
         trend = has_slope and not lines[:, 1].any()
         # Weighted as the likelihood weights rows, the slope beside the smooth stays that of a plain line.
