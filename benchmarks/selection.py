@@ -4,13 +4,12 @@ python benchmarks/selection.py simulated [first seed] [seeds]
 SEMIREG_DATA=... python benchmarks/selection.py ovarian [workers]
 """
 
-import os
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from common import data_folder
 from scipy.special import expit
 from sklearn.model_selection import train_test_split
 
@@ -41,7 +40,7 @@ def simulated(first: int = 0, seeds: int = 10) -> None:
 
 
 def ovarian(workers: int = 1) -> None:
-    data = pd.read_csv(Path(os.environ["SEMIREG_DATA"]) / "tabular" / "ovarian.csv")
+    data = pd.read_csv(data_folder() / "tabular" / "ovarian.csv")
     data = data.drop(columns=["SUBJECT_ID", "CA72-4", "NEU"])
     for marker in ("AFP", "CA125", "CA19-9"):  # a censored value stands at its limit
         data[marker] = pd.to_numeric(data[marker].str.strip().str.lstrip("<>"))

@@ -79,7 +79,7 @@ class Fit(Plots):
 
     @cached_property
     def fittedvalues(self) -> Any:
-        """``predict()`` on the rows used. For a ``cnn()`` they come from nets that did not train on the row."""
+        """``predict()`` on the rows used. A ``cnn()``'s come from nets that did not train on the row."""
         return self.predict()
 
     @property
@@ -129,7 +129,7 @@ class Fit(Plots):
         )
 
     def summary(self, alpha: float = 0.05) -> Summary:
-        """The model, its coefficients and diagnostics, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        """The model, coefficients and diagnostics, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
         return summary(self._fitted, alpha)
 
     def odds_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
@@ -231,7 +231,8 @@ class Fit(Plots):
             data: Rows that the model was not fitted on; others give optimistic scores.
             groups: A column that names the patient. Intervals then come from resampling patients; without
                 it they are analytic (DeLong's for the AUC) and take the rows as independent.
-            threshold: Adds ``sensitivity``, ``specificity``, ``ppv`` and ``npv``. A risk at or above it is positive.
+            threshold: Adds ``sensitivity``, ``specificity``, ``ppv`` and ``npv``. A risk that reaches it
+                is positive.
             alpha: One minus the intervals' level.
             seed: For the resampling.
         """
@@ -242,7 +243,7 @@ class Fit(Plots):
         return evaluation.scores(rows.cut(threshold), codes, alpha, seed)
 
     def threshold(self, data: Any, sensitivity: float = 0.9) -> float:
-        """The highest cut-off that reaches this sensitivity on ``data``, which should not be the test rows."""
+        """The highest cut-off that reaches this sensitivity on ``data``. Do not use the test rows."""
         held_out.check_cut_off(self._fitted.model.family, "sensitivity", sensitivity)
         (rows,), _ = held_out.read([self._fitted], data)
         return held_out.cut_off(rows.y, rows.mean[:, 0], sensitivity)
@@ -254,7 +255,7 @@ class Fit(Plots):
         return self._fitted.group_effects.table(self._fitted.model.groupings, self._fitted.posterior)
 
     def relevance(self) -> pd.DataFrame:
-        """After ``evidence_ard``: each input's ``alpha``, ``gamma``, ``rank`` and ``pruned``, most relevant first."""
+        """After ``evidence_ard``: each input's ``alpha``, ``gamma``, ``rank`` and ``pruned``, best first."""
         return coefficients.relevance(self._fitted)
 
     def novelty(self, data: Any) -> pd.DataFrame:
@@ -275,7 +276,10 @@ class Fit(Plots):
         return export.to_arviz(self._fitted, self._training, log_likelihood)
 
     def save(self, path: str | os.PathLike[str], groups: bool = False) -> None:
-        """Write the model to one file, without its training rows. ``groups=True`` adds each group's label and effect."""
+        """Write the model to one file, without its training rows.
+
+        ``groups=True`` adds each group's label and effect.
+        """
         check_flag("groups", groups)
         storage.save(self._fitted if groups else replace(self._fitted, group_effects=None), path)
 

@@ -107,7 +107,9 @@ def test_isic_matches_the_reference(isic):
     assert_allclose(found.loc["auc"], [0.6848, 0.6268, 0.7428], atol=6e-5)
     assert_allclose(found.estimate[["calibration_slope", "calibration_intercept"]], [1.15, -0.18], atol=0.005)
     assert found.estimate["brier"] == pytest.approx(0.01535, abs=6e-6)
-    assert_allclose(fit.evaluate(isic[held], "patient_id").loc["auc"], [0.6848, 0.613, 0.752], atol=0.006)
+    resampled = fit.evaluate(isic[held], "patient_id")
+    print(found, resampled, sep="\n")
+    assert_allclose(resampled.loc["auc"], [0.6848, 0.613, 0.752], atol=0.006)
 
 
 def test_compare_is_delongs_paired_test_on_shared_rows(fit, train, test):
@@ -129,6 +131,7 @@ def test_compare_is_delongs_paired_test_on_shared_rows(fit, train, test):
         "all", "auc"
     ]
     assert_allclose(grouped.iloc[3:6], auc.iloc[3:6], atol=0.005)
+    assert grouped.p_value == pytest.approx(auc.p_value, abs=0.01)
 
 
 def test_compare_refuses_different_events_and_families(fit, train, test):

@@ -74,7 +74,7 @@ def test_two_percent_prevalence():
     assert found.scores.lower["auc"] > 0.6
 
 
-@pytest.mark.filterwarnings("ignore:.*did not converge")
+@pytest.mark.filterwarnings("ignore:(?s).*did not converge")
 @pytest.mark.parametrize(
     ("term", "studies"),
     [("a + b + c", 20), ("mlp(a, b, c, hidden=4)", 8), ("cnn(image, size=16, epochs=4, members=3)", 4)],
@@ -148,14 +148,14 @@ def test_a_level_in_one_row_is_not_scored_but_one_in_two_is(data):
     site, flag = data.site.mask(data.index == 0, "scalp"), (data.index == 9) * 1
     rare = data.assign(site=site.mask(data.index.isin([3, 4]), "ear"), flag=flag)
     with pytest.warns(
-        SemiregWarning, match="2 of 600 rows .* not scored.* site = 'scalp', flag other than 0"
+        SemiregWarning, match=r"2 of 600 rows .* not scored.* site = 'scalp', flag other than 0"
     ):
         found = cross_validate("thickness ~ site + flag", rare, method="mle", family="gaussian")
     assert list(found.predictions.index[found.predictions.isna()]) == [0, 9]
 
 
 def test_levels_and_classes_that_no_split_can_serve_are_refused(data, trained):
-    with pytest.raises(SemiregError, match="cannot be predicted.*centre = "):
+    with pytest.raises(SemiregError, match=r"cannot be predicted.*centre = "):
         cross_validate("malignant ~ centre", data, 4, "centre")
     with pytest.raises(SemiregError, match="outcome y = '2' is in too few rows"):
         cross_validate("y ~ age", data.assign(y=data.malignant.mask(data.index == 0, 2)), family="ordinal")
@@ -228,6 +228,6 @@ def test_mistakes_come_before_any_fit(data, trained, call, options, message):
 def test_an_unreadable_image_is_found_before_any_fit(trained, tmp_path):
     data = simulate_lesions(40, size=16)
     data.at[7, "image"] = str(tmp_path / "absent.png")
-    with pytest.raises(SemiregError, match="absent.png"):
+    with pytest.raises(SemiregError, match=r"absent\.png"):
         cross_validate("malignant ~ cnn(image, size=16)", data)
     assert not trained

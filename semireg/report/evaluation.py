@@ -55,11 +55,13 @@ def comparison(models: Mapping[str, HeldOut], groups: Array | None, alpha: float
         if groups is None:
             se = np.linalg.norm(metric.influence - base.influence)
             row[4:6] = row[3] + ndtri(probabilities) * se
+            row[6] = 1.0 if row[3] == 0 else 2 * ndtr(-abs(row[3]) / se)
         else:
             differences = replicates[model, name] - replicates[first, name]
             row[4:6] = _percentiles(differences, probabilities)
-            se = np.ptp(_percentiles(differences, [0.025, 0.975])) / (2 * ndtri(0.975))
-        row[6] = 1.0 if row[3] == 0 else 2 * ndtr(-abs(row[3]) / se)
+            if defined := np.isfinite(differences).sum():
+                tail = min((differences <= 0).sum(), (differences >= 0).sum())
+                row[6] = min(2 * (tail + 1) / (defined + 1), 1)
     columns = [*_COLUMNS, "difference", "difference_lower", "difference_upper", "p_value"]
     return pd.DataFrame(table, pd.MultiIndex.from_tuples(found, names=["model", "score"]), columns)
 

@@ -28,7 +28,7 @@ TINY = float(np.finfo(float).eps)  # a probability nearer than this to 0 or 1 is
 
 @dataclass(frozen=True)
 class HeldOut:
-    """``mean`` is (rows, classes), with one column unless ordinal. ``positive`` marks rows at or above a cut-off."""
+    """``mean`` is (rows, classes), one column unless ordinal. ``positive`` marks rows past a cut-off."""
 
     family: Family
     y: Array
@@ -112,7 +112,7 @@ def _check_same_outcome(fits: Sequence[Fitted], outcomes: list[Array], groups: s
             y, outcomes[0], True
         ):
             raise SemiregError(
-                f"one fit models {described(fits[0])} and another {described(fitted)}, so their scores cannot "
+                f"one fit models {described(fits[0])} and another {described(fitted)}, so they cannot "
                 "be compared. Fit them to the same outcome, with the same event= and kind of family."
             )
 

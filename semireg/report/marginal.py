@@ -33,7 +33,7 @@ STEP = 1e-4
 
 @dataclass(frozen=True)
 class _Change:
-    """From ``start`` to ``end``: a level's code or a number. Without them it is a slope, or else a rise of 1."""
+    """From ``start`` to ``end``, level codes or numbers. Without them: a slope, or else a rise of 1."""
 
     variable: Variable
     label: str
@@ -120,7 +120,7 @@ def _expressions(model: Model) -> Iterator[Expression]:
         if isinstance(term, Network):
             yield from (factor.expression for factor in term.inputs.factors)
         yield from (
-            owner.expression for owner in (term, getattr(term, "by", None)) if hasattr(owner, "expression")
+            owner.expression for owner in (term, getattr(term, "by", ())) if hasattr(owner, "expression")
         )
 
 
@@ -177,7 +177,7 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
 def _average(
     fitted: Fitted, values: Array, offsets: Array, size: float, share: float
 ) -> tuple[Array, Array, Any]:
-    """The effect at the posterior's mean (classes,), its gradient (classes, parameters) and each draw's remainder."""
+    """For each class: the effect at the posterior's mean, its gradient, and each draw's remainder."""
     model, posterior = fitted.model, fitted.posterior
     typical_sds = np.sqrt((posterior.block_sds**2).mean(0, keepdims=True))
 
@@ -227,7 +227,8 @@ def _is_pruned(fitted: Fitted, name: str) -> bool:
     places = zip(model.coefficients.values(), coefficients.pruned(fitted), strict=True)
     off = [pruned for j, pruned in places if name in model.linear.owners[j].inputs]
     for term, inputs in zip(model.terms, model.inputs, strict=True):
-        if isinstance(term, Network):
+        # A further block is a second path from the inputs, which ARD does not prune with the first.
+        if isinstance(term, Network) and len(term.blocks) == 1:
             gammas = zip(term.inputs.factors, term.gamma, strict=True)
             off += [gamma < PRUNED for factor, gamma in gammas if name in factor.expression.columns]
         elif name in inputs:

@@ -165,7 +165,7 @@ def moments(eta: Array, link: str) -> tuple[Array, Array]:
 
 
 def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
-    """Regress the outcome on the prediction's link scale: its slope, or the intercept with that slope held at 1."""
+    """Regress the outcome on the link scale: the slope, or the intercept with the slope held at 1."""
     eta = link_scale(mean, link)
     undefined = Metric(np.nan, np.full(len(y), np.nan), np.zeros((1, len(y))), lambda t: t[0] * np.nan)
     if slope and not tied_ranks(mean).any():

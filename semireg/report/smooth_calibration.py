@@ -35,7 +35,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> tupl
             break
     else:
         raise SemiregError(
-            "there is no calibration curve for these rows: the predictions are all equal, or they separate the "
+            "these rows give no calibration curve: the predictions are all equal, or they separate the "
             "outcomes perfectly, or there are no events. Use more rows."
         )
     covariance = np.linalg.inv(information)
@@ -46,7 +46,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> tupl
         if len(parts) <= count:
             raise SemiregError(f"a calibration band needs more than {count} groups. Leave groups= out.")
         covariance = covariance @ parts.T @ parts @ covariance * len(parts) / (len(parts) - 1)
-    grid = np.linspace(*np.quantile(eta, [0.005, 0.995]), 200)
+    grid = np.linspace(np.quantile(eta, 0.005), np.quantile(eta, 0.995), 200)
     at = _basis(knots, grid)
     centre, se = grid + at @ change[0], np.sqrt(((at @ covariance) * at).sum(1))
     lower, upper = (moments(centre + score * se, link)[0] for score in scores)

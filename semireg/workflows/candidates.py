@@ -14,6 +14,7 @@ from semireg.language.expression import Expression
 from semireg.language.factors import Factor
 from semireg.language.formula import Formula
 from semireg.table import Levels, Table
+from semireg.terms.coding import Evaluated
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class Candidates:
         refused += [call.label for call in formula.calls if call.function in ("s", "cnn")]
         if refused:
             raise SemiregError(
-                f"select_inputs() chooses among tabular inputs, and its networks find curves and interactions "
-                f"themselves. Remove {refused[0]}, and list the candidates as in 'y ~ a + b + c' or 'y ~ .'."
+                "select_inputs() chooses among tabular inputs, and its networks find curves and "
+                f"interactions. Remove {refused[0]}, and list the candidates as in 'y ~ a + b + c'."
             )
         found = [factor.expression for term in formula.linear for factor in term]
         for call in (call for call in formula.calls if call.function == "mlp"):
@@ -68,6 +69,25 @@ class Candidates:
             basis, sizes, _ = np.linalg.svd(columns - columns.mean(0), full_matrices=False)
             found[name] = basis[:, sizes > 1e-8 * sizes[0]]
         return found
+
+    def redundant(self, order: Sequence[str], table: Table, tests: list[Array]) -> list[str]:
+        """The inputs that follow linearly from those before them in some training set, as a total does.
+
+        A network can take them all, but the perceptron is refused collinear columns like any linear model.
+        """
+        coded = {n: Evaluated(Factor(self.inputs[n]), table).coded(True).columns(table) for n in order}
+        found: list[str] = []
+        for rows in (np.delete(np.arange(table.size), test) for test in tests):
+            basis = np.empty((len(rows), 0))
+            for name in (name for name in order if name not in found):
+                own = coded[name][rows] - coded[name][rows].mean(0)
+                own /= np.linalg.norm(own, axis=0).clip(1e-300)
+                new, sizes, _ = np.linalg.svd(own - basis @ (basis.T @ own), full_matrices=False)
+                if sizes.min() < 1e-4 or basis.shape[1] + own.shape[1] > len(rows) - 2:
+                    found.append(name)
+                else:
+                    basis = np.hstack([basis, new])
+        return [name for name in order if name in found]
 
 
 def association(basis: Array, residuals: Array) -> float:

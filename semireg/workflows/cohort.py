@@ -70,7 +70,7 @@ def read_cohort(
     formula: Formula, source: Source, groups: str | None, given: dict[str, Any]
 ) -> tuple[Cohort, Table]:
     """Also returns the rows as a fit to all of them would see them."""
-    options = _fit_options(given) | {"groups": groups, "progress": False, "n_jobs": 1}
+    options: dict[str, Any] = _fit_options(given) | {"groups": groups, "progress": False, "n_jobs": 1}
     sample = read_sample(formula, source, groups, options["missing"])
     table, label = sample.table, formula.outcome.label
     observed = outcome_table(formula.outcome.freeze(table), table)

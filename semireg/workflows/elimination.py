@@ -19,6 +19,7 @@ class Elimination:
     cohort: Cohort
     candidates: Candidates
     bases: dict[str, Array]
+    redundant: list[str]
     sizes: list[int]
     restarts: int
     workers: Workers
@@ -26,9 +27,10 @@ class Elimination:
     def ranking(self, hidden: int) -> pd.DataFrame:
         """Every input, best first, as it stood in the last round that it took part in.
 
-        The first ``n`` rows are the set of size ``n``.
+        The first ``n`` rows are the set of size ``n``. The perceptron's ``redundant`` inputs come last.
         """
-        names, dropped = sorted(self.candidates.inputs), []
+        unranked = [] if hidden else self.redundant
+        names, dropped = sorted(self.candidates.inputs.keys() - set(unranked)), []
         while True:
             table = self._round(names, hidden)
             if len(names) <= self.sizes[0]:
@@ -36,12 +38,13 @@ class Elimination:
             keep = self._next_size(table)
             dropped.append(table.iloc[keep:])
             names = sorted(table.index[:keep])
-        table = pd.concat([table, *reversed(dropped)]).rename_axis("input")
+        table = pd.concat([table, *reversed(dropped)])
+        table = table.reindex([*table.index, *unranked]).rename_axis("input")
         table.insert(0, "rank", np.arange(1, len(table) + 1))
         return table
 
     def _next_size(self, table: pd.DataFrame) -> int:
-        """Above the sizes wanted, a third of the surplus goes at once, or half if most restarts pruned those."""
+        """Above the sizes wanted, a third of the surplus goes, or up to half if most restarts pruned it."""
         count, surplus = len(table), len(table) - self.sizes[-1]
         idle = int((table["pruned"][::-1] > 0.5).cumprod().sum())
         return count - max(1, -(-surplus // 3), min(idle, -(-surplus // 2)))

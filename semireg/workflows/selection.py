@@ -18,7 +18,7 @@ from semireg.report.held_out import HeldOut, cut_off
 from semireg.report.plots.selection import selection_scores
 from semireg.result import Fit
 from semireg.source import Source
-from semireg.workflows.candidates import Candidates
+from semireg.workflows.candidates import Candidates, association
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.elimination import Elimination
 from semireg.workflows.jobs import Workers
@@ -39,8 +39,8 @@ class Selection:
         inputs: The chosen inputs, most relevant first.
         hidden: The chosen number of hidden units; 0 is the perceptron.
         best: That model, fitted to all rows.
-        ranking: Every candidate's ``rank`` in the elimination that gave ``inputs``. From the last round that it
-            took part in: its ``median_rank``, ``among`` how many, and the share of restarts that ``pruned`` it.
+        ranking: Every candidate's ``rank`` in the elimination that gave ``inputs``. From its last
+            round: its ``median_rank``, ``among`` how many, and the share of restarts that ``pruned`` it.
         scores: Each model tried, best first: ``size``, ``hidden``, the hidden size that its inputs were
             ``ranked_with``, the folds' mean ``auc`` and ``cross_entropy``, and its ``inputs``.
         threshold: The cut-off at which ``best`` reaches the wanted sensitivity on the training rows.
@@ -70,7 +70,7 @@ class Selection:
         return "\n".join([*lines, OPTIMISTIC])
 
     def plot(self, score: str | None = None, ax: Any = None) -> Any:
-        """Validation ``"auc"`` (the default, where there is one) or ``"cross_entropy"`` by inputs and hidden units."""
+        """Validation ``"auc"`` (the default, if any) or ``"cross_entropy"`` by inputs and hidden units."""
         return selection_scores(self.scores, score, ax)
 
 
@@ -97,8 +97,8 @@ def select_inputs(
     The scores in the result were used to select, so they are optimistic. Keep patients aside to test on.
 
     Args:
-        formula: The outcome and the candidates: ``"y ~ ."``, ``"y ~ a + b + c"`` or ``"y ~ mlp(.)"``. Offsets and
-            random intercepts stay in every model.
+        formula: The outcome and the candidates: ``"y ~ ."``, ``"y ~ a + b + c"`` or ``"y ~ mlp(.)"``. Offsets
+            and random intercepts stay in every model.
         data: As for ``fit``. All models use the rows that are complete in every candidate.
         sizes: Numbers of inputs to try. Any above the number of candidates stands for all of them.
         hidden: Numbers of hidden units to try; 0 is the perceptron.
@@ -120,15 +120,15 @@ def select_inputs(
     final, workers, source = EvidenceARD(restarts), Workers(n_jobs, progress), Source(data)
     parsed = api.parse(formula, source, groups)
     candidates = Candidates.read(parsed)
-    simplest = candidates.formula(list(candidates.inputs), hidden[0])
-    cohort, table = read_cohort(simplest, source, groups, options | {"method": EvidenceARD(1)})
-    cohort = prepared(cohort, candidates.formula(list(candidates.inputs), hidden[-1]), table, progress)
+    largest = candidates.formula(list(candidates.inputs), max(hidden[-1], 1))
+    cohort, table = read_cohort(largest, source, groups, options | {"method": EvidenceARD(1)})
+    cohort = prepared(cohort, largest, table, progress)
     sizes = sorted({min(size, len(candidates.inputs)) for size in sizes})
-    tests = test_sets(Splitter(cohort, parsed, table, []).folds(folds))
+    tests, bases = test_sets(Splitter(cohort, largest, table, []).folds(folds)), candidates.bases(table)
+    strongest = sorted(bases, key=lambda name: -association(bases[name], cohort.y - cohort.y.mean()))
+    redundant = candidates.redundant(strongest, table, tests) if 0 in hidden else []
 
-    search = _Search(
-        Elimination(cohort, candidates, candidates.bases(table), sizes, restarts, workers), tests
-    )
+    search = _Search(Elimination(cohort, candidates, bases, redundant, sizes, restarts, workers), tests)
     if networks := [units for units in hidden if units]:
         search.explore(networks[-1], networks)
         if (units := int(search.scores()["hidden"].iloc[0])) != networks[-1]:
@@ -171,7 +171,8 @@ class _Search:
     def explore(self, ranked_with: int, hidden: list[int]) -> None:
         plan = self.elimination
         ranking = self.rankings[ranked_with] = plan.ranking(ranked_with)
-        models = [(list(ranking.index[:size]), units) for units in hidden for size in plan.sizes]
+        sizes = sorted({min(size, ranking["among"].count()) for size in plan.sizes})
+        models = [(list(ranking.index[:size]), units) for units in hidden for size in sizes]
         new = [key for key in (_key(*model) for model in models) if key not in self._tested]
         jobs = [
             partial(plan.cohort.test, plan.candidates.formula(*key), t) for key in new for t in self.tests

@@ -29,6 +29,7 @@ class Splitter:
 
     def __init__(self, cohort: Cohort, formula: Formula, table: Table, strata: list[Array]) -> None:
         self.grouped, self.rng = cohort.groups is not None, np.random.default_rng(cohort.seed)
+        self.unit = "groups" if self.grouped else "rows"
         self.units = np.arange(table.size) if cohort.groups is None else cohort.groups
         self.count, self.needs = int(self.units.max()) + 1, _needs(cohort, formula, table)
         outcome = strata_of(cohort.y, cohort.family.link == "logit")
@@ -44,7 +45,7 @@ class Splitter:
     def folds(self, folds: int) -> Array:
         if folds > self.count:
             raise SemiregError(
-                f"folds={folds} is more than the {self.count} {'groups' if self.grouped else 'rows'} to split. "
+                f"folds={folds} is more than the {self.count} {self.unit} to split. "
                 "Lower it."
                 + " Each group, of groups= or else of (1 | group), stays in one fold."
                 * self.grouped
@@ -57,8 +58,7 @@ class Splitter:
         """The places of each repeat's test rows."""
         if not 1 <= share * self.count <= self.count - 2:
             raise SemiregError(
-                f"test_size={share:.3g} of {self.count} {'groups' if self.grouped else 'rows'} leaves too few on "
-                "one side. Change it."
+                f"test_size={share:.3g} of {self.count} {self.unit} leaves too few on one side. Change it."
             )
 
         def draw() -> Array:
@@ -72,7 +72,7 @@ class Splitter:
         return [np.flatnonzero(split == 0) for split in splits]
 
     def _deal(self, labels: Array, block: int) -> Array:
-        """Line the units up so that neighbours are alike, and shuffle the evenly spread labels among neighbours."""
+        """Line the units up so that neighbours are alike, and shuffle the evenly spread labels locally."""
         order = np.lexsort((self.rng.random(self.count), self.size, -self.weight, self.kind))
         kind = self.kind[order]
         blocks = (np.arange(self.count) - np.searchsorted(kind, kind)) // block
@@ -100,7 +100,7 @@ class Splitter:
         return float((table.var(0) / table.mean(0)).sum())
 
     def _keep_in_training(self, split: Array) -> list[str]:
-        """A level that lies wholly in one test set could not be predicted, so its units are only trained on."""
+        """A level wholly in one test set could not be predicted, so its units are only trained on."""
         reasons = []
         for need in self.needs:
             low, high = np.full(len(need.names) + 1, len(split)), np.full(len(need.names) + 1, -2)
@@ -123,12 +123,12 @@ class Splitter:
         cause = f"no training row would have had {listing(dict.fromkeys(reasons))}"
         if lost > MOST_UNSCORED * tested or not all((split >= 0).any() for split in splits):
             raise SemiregError(
-                f"{lost:,} of {tested:,} held-out rows cannot be predicted: {cause}. Merge rare levels, or drop "
-                "the predictor. One that is constant within few groups cannot be tested on new groups."
+                f"{lost:,} of {tested:,} held-out rows cannot be predicted: {cause}. Merge rare levels, "
+                "or drop the predictor. One that names the group cannot be tested on new groups."
             )
         warn(
-            f"{lost:,} of {tested:,} rows to be held out were trained on instead, and are not scored: {cause}. "
-            "Merge rare levels to score them."
+            f"{lost:,} of {tested:,} rows to be held out were trained on instead, and are not scored: "
+            f"{cause}. Merge rare levels to score them."
         )
 
 
@@ -147,7 +147,7 @@ def _needs(cohort: Cohort, formula: Formula, table: Table) -> list[_Need]:
         if isinstance(values, Levels):
             return values.codes, [f"{expression.label} = {name!r}" for name in values.names]
         usual = np.median(values, axis=0)
-        differs = (values != usual).reshape(table.size, -1).any(1)
+        differs = np.any((values != usual).reshape(table.size, -1), axis=1)
         return differs - 1, [f"{expression.label} other than {usual.flat[0]:g}"]
 
     needs = []
@@ -170,5 +170,5 @@ def _needs(cohort: Cohort, formula: Formula, table: Table) -> list[_Need]:
             continue
         cells, joint = np.unique(np.column_stack(codes), axis=0, return_inverse=True)
         named = [" with ".join(n[code] for n, code in zip(labels, cell, strict=True)) for cell in cells]
-        needs.append(_Need(np.where((cells < 0).any(1)[joint.ravel()], -1, joint.ravel()), named))
+        needs.append(_Need(np.where((cells[joint.ravel()] < 0).any(1), -1, joint.ravel()), named))
     return needs

@@ -97,11 +97,11 @@ def cross_validate(
         formula: As for ``fit``.
         data: As for ``fit``.
         folds: How many.
-        groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A patient's
-            rows stay in one fold, and intervals come from resampling patients.
+        groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A
+            patient's rows stay in one fold, and intervals come from resampling patients.
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
-        sensitivity: Instead of ``threshold``: choose the cut-off that reaches this on each fold's training rows.
+        sensitivity: Instead of ``threshold``: use the cut-off that reaches this on the training rows.
         alpha: One minus the intervals' level.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the folds.
@@ -153,11 +153,11 @@ def resample(
         repeats: How many splits.
         test_size: The share of rows to test on, or their number. With groups it is met on average.
         strata: Columns, such as the centre, that splits balance as well as the outcome.
-        groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A patient's
-            rows stay on one side.
+        groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A
+            patient's rows stay on one side.
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
-        sensitivity: Instead of ``threshold``: choose the cut-off that reaches this on each split's training rows.
+        sensitivity: Instead of ``threshold``: use the cut-off that reaches this on the training rows.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the splits.
     """

@@ -55,7 +55,7 @@ class Plots:
         return terms.contributions(self._fitted, data, alpha, ax)
 
     def plot_uncertainty(self, data: Any, ax: Any = None) -> Any:
-        """Each term's interquartile range on the link scale, a dot a row. ``data`` may be a dict of named frames."""
+        """Each term's interquartile range on the link scale, a dot a row. ``data`` may be named frames."""
         return terms.uncertainty(self._fitted, data, ax)
 
     def plot_novelty(self, data: Any, ax: Any = None) -> Any:

@@ -49,7 +49,7 @@ def saliency(fitted: Fitted, data: Any, column: str | None, ax: Any) -> Any:
     table = read_new(tuple(v for v in fitted.model.variables if v.name == term.column), data)
     if not (1 <= table.size <= MOST_IMAGES and table.complete().all()):
         raise SemiregError(
-            f"plot_saliency() takes 1 to {MOST_IMAGES} rows, each with an image. Pass a few, as in data.head(4)."
+            f"plot_saliency() takes 1 to {MOST_IMAGES} rows, each with an image. Try data.head(4)."
         )
     images, maps = term.saliency(table, fitted.posterior.mean[span])
     grid = canvas.panels(ax, 2 * table.size, 1.7, 1.9, 4 if table.size in (2, 4) else 6).reshape(-1, 2)

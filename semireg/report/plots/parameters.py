@@ -91,7 +91,7 @@ def posterior(fitted: Fitted, names: Any, label: str | None, ax: Any) -> Any:
                 color=line.get_color(),
             )
         else:
-            x = np.linspace(*np.quantile(values, [0.0005, 0.9995]), 200)
+            x = np.linspace(np.quantile(values, 0.0005), np.quantile(values, 0.9995), 200)
             # Smoothing adds variance; shrinking the draws first keeps the width that the summary reports.
             shrunk = values.mean() + (values - values.mean()) / np.hypot(1, 0.22)
             canvas.series(panel, x, gaussian_kde(shrunk, 0.22)(x), shown_as)

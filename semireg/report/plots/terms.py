@@ -72,7 +72,7 @@ def contributions(fitted: Fitted, data: Any, alpha: float, ax: Any) -> Any:
     count = read_new(fitted.model.variables, data).size
     if not 1 <= count <= MOST_ROWS:
         raise SemiregError(
-            f"plot_contributions() shows 1 to {MOST_ROWS} rows, not {count:,}. For many, see plot_uncertainty()."
+            f"plot_contributions() shows 1 to {MOST_ROWS} rows, not {count:,}. See plot_uncertainty()."
         )
     table = _by_term(fitted, data, alpha)
     terms = table.columns.unique(0)
