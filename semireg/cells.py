@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from decimal import Decimal
+from itertools import compress
 from numbers import Integral, Real
 from typing import Any
 
@@ -17,10 +18,11 @@ from semireg.table import Levels, Table, Values, which_rows
 
 _NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.ASCII | re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?\d[\d. ]*,[\d,.]+")
-_WITH_UNIT = re.compile(r"\W{0,3}\d[\d.,' ]*+(.*)")
+_WITH_UNIT = re.compile(r"\W{0,3}\d[\d.,' :/]*+(.*)")
+_CENSORED = re.compile(r"[<>≤≥]=? ?[\d.]+")
 _MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _DATE = re.compile(
-    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d|\d{{4}})"
+    rf"(\d{{4}}([-/.])\d\d?\2\d\d?|(?:19|20)\d\d-[01]\d|\d\d?([-/.])\d\d?\3(\d\d|\d{{4}})"
     rf"|(\d\d?\W?{_MONTH}\W{{0,2}}|{_MONTH}\W{{1,2}}\d\d?\W{{1,2}})(\d\d|\d{{4}}))([T :]\d.*)?",
     re.IGNORECASE,
 )
@@ -36,7 +38,7 @@ def label(cell: Any) -> str:
         cell = cell.decode(errors="backslashreplace")
     if isinstance(cell, bool | np.bool_):
         return str(bool(cell))
-    if isinstance(cell, Integral) or (isinstance(cell, Decimal) and cell.is_finite() and cell == int(cell)):
+    if isinstance(cell, Integral) or (isinstance(cell, Decimal) and str(cell).isdigit()):
         return str(int(cell))
     if isinstance(cell, Real | Decimal):
         value = float(str(cell)) if isinstance(cell, np.floating) else float(cell)
@@ -66,7 +68,7 @@ def to_levels(name: str, column: pd.Series) -> Levels:
             f"column {name!r} holds lists, arrays or images where numbers or text are needed. "
             f"For images, write cnn({name})."
         ) from error
-    labels = [label(cell) for cell in (_floats(pd.array(cells)) if cells.dtype.kind == "f" else cells)]
+    labels = _labels(cells)
     names = tuple(dict.fromkeys(text for text in labels if text))
     if not declared:
         names = tuple(sorted(names))
@@ -75,6 +77,23 @@ def to_levels(name: str, column: pd.Series) -> Levels:
     place = {text: code for code, text in enumerate(names)}
     found = Levels(np.asarray(codes, np.intp), tuple(labels), declared and bool(column.dtype.ordered))
     return found.recode([place.get(text, -1) for text in labels], names)
+
+
+def _labels(cells: Any) -> list[str]:
+    """Text stays as it is spelt, unless the column also holds the number that it spells."""
+    distinct = list(_floats(pd.array(cells)) if cells.dtype.kind == "f" else cells.tolist())
+    labels = [label(cell) for cell in distinct]
+    if cells.dtype.kind != "O":
+        return labels
+    held = {number(label(cell)) for cell in distinct if _is_number(cell)}
+    if held:
+        labels = [{"True": "1", "False": "0"}.get(text, text) for text in labels]
+        labels = [label(number(text)) if number(text) in held and len(text) < 16 else text for text in labels]
+    return labels
+
+
+def _is_number(cell: Any) -> bool:
+    return not isinstance(cell, str | bool) and isinstance(cell, Real | Decimal)
 
 
 def to_numbers(name: str, column: pd.Series) -> Array:
@@ -105,8 +124,8 @@ def to_images(column: pd.Series) -> Array:
     return objects([clean(cell) for cell in column.array])
 
 
-def to_values(name: str, column: pd.Series) -> Values:
-    """Numbers where every cell is one; levels for text, booleans and Categoricals."""
+def to_values(name: str, column: pd.Series, wary: bool = True) -> Values:
+    """Numbers where every cell is one, else levels. If ``wary``, text must not look like spoilt numbers."""
     _refuse_times(name, column)
     if column.dtype.kind in "iuf":
         return to_numbers(name, column)
@@ -118,19 +137,20 @@ def to_values(name: str, column: pd.Series) -> Values:
         return levels_to_numbers(name, levels, column.index)
     if 2 * sum(bool(_DATE.fullmatch(text)) for text in levels.names) > len(values):
         raise _dates(name)
-    if _look_like_numbers(levels, ~np.isnan(values)):
+    if wary and _look_like_numbers(levels, ~np.isnan(values)):
         raise _not_numbers(name, levels, np.isnan(values), column.index, f" For categories, write C({name}).")
     return levels
 
 
 def _look_like_numbers(levels: Levels, numeric: Array) -> bool:
-    """Whether most rows or most spellings are numbers, or many are numbers in one unit."""
+    """Whether most rows or most spellings are numbers, or the rest are censored, or many share a unit."""
     numeric = numeric | [bool(_WITH_COMMA.fullmatch(text)) for text in levels.names]
     units = Counter(found[1] for text in levels.names if (found := _WITH_UNIT.fullmatch(text)))
     counts = levels.counts()
     return bool(
         2 * counts[numeric].sum() > counts.sum()
         or numeric.sum() > max(2, len(numeric) / 2)
+        or (numeric.sum() > 1 and all(map(_CENSORED.fullmatch, compress(levels.names, ~numeric))))
         or max(units.values(), default=0) > _MANY
     )
 

@@ -51,9 +51,7 @@ def read_sample(formula: Formula, source: Source, groups: str | None, missing: s
     if groups in formula.outcome.columns:
         raise SemiregError(f"groups={groups!r} is the outcome. Name the column that identifies the patient.")
     grouping = dict.fromkeys([*formula.grouping(), *([groups] if groups is not None else [])], "group")
-    return choose_rows(
-        source, formula.roles(), dict.fromkeys(formula.outcome.columns, "outcome") | grouping, missing
-    )
+    return choose_rows(source, formula.roles(), formula.outcome.outcome_roles | grouping, missing)
 
 
 def fit_model(formula: Formula, source: Source, options: Options, run: Run) -> tuple[Fitted, Training]:

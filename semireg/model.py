@@ -97,7 +97,7 @@ class Model:
 
     def read_outcome(self, data: Any) -> Array:
         """The outcome in ``data`` as the family codes it, with NaN where it is missing."""
-        table = read_columns(Source(data), dict.fromkeys(self.outcome.columns, "outcome"))
+        table = read_columns(Source(data), self.outcome.outcome_roles)
         known, y = table.complete(), np.full(table.size, np.nan)
         if known.any():
             y[known] = self.family.encode(outcome_table(self.outcome, table.take(known)), self.outcome.label)

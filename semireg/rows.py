@@ -44,7 +44,10 @@ def choose_rows(source: Source, predictors: dict[str, str], others: dict[str, st
     imputed = {name: count for name in fillable if (count := int(is_missing(columns[name]).sum()))}
     if empty := [repr(name) for name, count in imputed.items() if count == table.size]:
         raise SemiregError(f"column {listing(empty)} is missing in every row. Remove it from the formula.")
-    variables = tuple(Variable.learn(name, columns[name], name in fillable) for name in predictors)
+    variables = tuple(
+        Variable.learn(name, columns[name], name in fillable, role == "discrete")
+        for name, role in predictors.items()
+    )
     columns |= {v.name: v.filled(columns[v.name]) for v in variables if v.name in imputed}
     return Sample(Table(columns, table.index), variables, total, dropped, imputed)
 

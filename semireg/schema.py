@@ -31,14 +31,15 @@ class Variable:
     fill: float | None = None
 
     @classmethod
-    def learn(cls, name: str, values: Values, impute: bool) -> "Variable":
+    def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> "Variable":
         if isinstance(values, Levels):
             mode = float(values.counts().argmax())
             return cls(name, "level", values.names, mode, fill=mode if impute else None)
         if values.dtype == object:
             return cls(name, "image")
         seen = values[~np.isnan(values)] if impute else values
-        median = float(np.median(seen)) if impute else None
+        # Halfway between two levels would be a level of its own.
+        median = float(np.quantile(seen, 0.5, method="lower" if discrete else "linear")) if impute else None
         return cls(name, "number", (), float(seen.mean()), float(seen.min()), float(seen.max()), median)
 
     def read(self, column: pd.Series) -> Values:
@@ -69,7 +70,12 @@ def read_new(variables: tuple[Variable, ...], data: Any) -> Table:
 
 
 def read_columns(source: Source, roles: Mapping[str, str]) -> Table:
-    """Read each column as its role asks: "value", "outcome", "level", "group" or "image"."""
+    """Read each column as its role asks.
+
+    A "value" is numbers or levels, and a "discrete" one is also used as levels. An "outcome" is numbers or
+    levels in any letter case, and a "response" is one that the family checks. A "level" or "group" is levels
+    whatever it holds, and an "image" is left as it is.
+    """
     columns, index = source.select(roles, [name for name, role in roles.items() if role == "image"])
     return Table({name: _read(name, columns[name], role) for name, role in roles.items()}, index)
 
@@ -77,9 +83,12 @@ def read_columns(source: Source, roles: Mapping[str, str]) -> Table:
 def _read(name: str, column: pd.Series, role: str) -> Values:
     if role == "image":
         return cells.to_images(column)
-    values = cells.to_values(name, column) if role in ("value", "outcome") else cells.to_levels(name, column)
-    if isinstance(values, Levels) and role in ("value", "group"):
-        remedy = f"write C({name})" if role == "value" else "number them"
+    if role in ("level", "group"):
+        values: Values = cells.to_levels(name, column)
+    else:
+        values = cells.to_values(name, column, wary=role != "response")
+    if isinstance(values, Levels) and role in ("value", "discrete", "group"):
+        remedy = "number them" if role == "group" else f"write C({name})"
         cells.refuse_case_variants(name, values, remedy)
     return values
 

@@ -104,7 +104,7 @@ def _from_mapping(columns: dict[str, Any], images: Collection[str]) -> tuple[dic
     index = indexes[0] if indexes else pd.RangeIndex(next(iter(lengths.values()), 1))
     series = {}
     for name, value in columns.items():
-        cells = value if name in lengths else [value] * len(index)
+        cells: Any = value if name in lengths else [value] * len(index)
         if isinstance(cells, pd.DataFrame):
             raise SemiregError(f"column {name!r} is a whole DataFrame. Pass one of its columns.")
         if name not in images and getattr(cells, "shape", ())[1:] == (1,):

@@ -103,6 +103,8 @@ C(age > 50)
 C(age // 30)
 C(grade) + x:grade
 I(stage)
+C(stage.astype('category'))
+I(1 * (stage > 'low')) + I(x * (stage <= 'mid'))
 bs(age, df=5)
 bs(age, 4):sex
 bs(age, knots=KNOTS, degree=2)
@@ -204,6 +206,7 @@ def test_linear_terms_match_formulaic(right, data, tmp_path):
         ("y ~ x z", r"cannot read"),
         ("y ~ np.log(x", r"never closed"),
         ("y ~ size (mm)", r"`size \(mm\)`"),
+        ("y ~ np.log(size (mm))", r"`size \(mm\)`"),
         ("y ~ lag(x)", r"depend on the other rows"),
         ("y ~ I(x.rank())", r"depend on the other rows"),
         ("y ~ x.fillna(0)", r"missing='impute'"),
@@ -211,7 +214,9 @@ def test_linear_terms_match_formulaic(right, data, tmp_path):
         ("y ~ I(x.mean())", r"one value for all rows"),
         ("y ~ I(20 < age < 50)", r"single comparisons"),
         ("y ~ I(age > 20 & z > 0)", r"single comparisons|in brackets"),
-        ("y ~ I(stage > 'low')", r"\.isin"),
+        ("y ~ I(site > 'arm')", r"\.isin"),
+        ("y ~ I((sex == 'male') | (age > 50))", r"looks for 'male', which no row has.*f, m"),
+        ("y ~ site.isin(['arm', 'Leg'])", r"looks for 'Leg'.*Did you mean 'leg'"),
         ("y ~ np.log(site)", r"np.log\(site\).*text"),
         ("y ~ site.map({'arm': 1})", r"lacks head, leg"),
         ("y ~ pd.cut(age, [30, 60, 100])", r"outside every bin"),

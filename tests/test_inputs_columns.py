@@ -119,6 +119,8 @@ NOT_NUMBERS = [
     (DATA.assign(dose=[f"{x} kg/m2" for x in DATA.dose]), r"'dose'.*'0.1 kg/m2'.*units"),
     (DATA.assign(dose=[f"{x}%" for x in DATA.dose]), r"'dose'.*'0.1%'"),
     (DATA.assign(dose=[f"{x} 000" for x in DATA.age]), r"'dose'.*'20 000'"),
+    (DATA.assign(dose=["<0.1"] * 200 + ["0.3", "0.5"] * 20), r"'dose'.*'<0.1'.*detection limit"),
+    (DATA.assign(dose=[f"{110 + i % 7}/{70 + i % 5}" for i in ROWS]), r"'dose'.*'110/70'"),
     (changed(DATA, "dose", {3: np.inf}), r"'dose' has an infinite.*row 3"),
     (changed(DATA, "dose", {3: "-Inf"}), r"'dose' has an infinite.*row 3"),
     (DATA.assign(dose=DATA.dose + 1j), r"'dose' holds complex"),
@@ -149,7 +151,7 @@ def test_what_is_not_a_number_is_shown_in_predicting(apply):
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y %H:%M", "%d%b%Y", "%d %B %Y", "%b %d, %Y"]
+    "form", ["%Y-%m-%d", "%Y-%m", "%d.%m.%Y", "%m/%d/%y %H:%M", "%d%b%Y", "%d %B %Y", "%b %d, %Y"]
 )
 def test_dates_as_text_are_refused(form):
     with pytest.raises(SemiregError, match="'dose' holds dates"):

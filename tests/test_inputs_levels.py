@@ -75,6 +75,22 @@ def test_a_level_seen_only_in_dropped_rows_is_unknown():
     assert_allclose(fit.predict(data), [np.nan, *fit.fittedvalues])
 
 
+def test_a_number_and_its_text_are_one_level():
+    expected = mle("y ~ C(site)", GRADED).params
+    for spelling in ("1.0", " 01", True):
+        data = changed(GRADED, "site", {int((GRADED.site == 1)[::-1].idxmax()): spelling})
+        pd.testing.assert_series_equal(mle("y ~ C(site)", data).params, expected)
+
+
+def test_imputation_invents_no_level():
+    data = changed(DATA.assign(site=np.arange(240) % 2), "site", {0: None, 1: None})
+    assert list(mle("y ~ C(site) + site:age", data, missing="impute").params.index) == [
+        "Intercept",
+        "C(site)[T.1]",
+        "site:age",
+    ]
+
+
 def test_large_identifiers_stay_distinct():
     data = DATA.assign(site=pd.array(GRADED.site + 2**60, "Int64"))
     assert_array_equal(mle("y ~ C(site)", data).params, mle("y ~ site", DATA).params)

@@ -105,6 +105,21 @@ def test_new_data_need_no_outcome():
         assert_allclose(model.predict(DATA.assign(y="?")), fit.fittedvalues)
 
 
+@fitting
+def test_classes_may_look_like_numbers(train):
+    expected = train(FORMULA, DATA)
+    assert_allclose(train(FORMULA, coded("0", "1+"), event="1+"), expected)
+    assert_allclose(train(FORMULA.replace("y", "I(y == '4a')"), coded("1", "4a")), expected)
+    with pytest.raises(SemiregError, match=r"'y' should hold numbers but has the text '\?'"):
+        train(FORMULA.replace("y", "I(y == 1)"), changed(DATA, "y", {0: "?"}))
+
+
+def test_ordinal_classes_may_be_plain_text_in_new_data():
+    data = DATA.assign(y=pd.Categorical(["0", "1", "2+"] * 80, ordered=True))
+    fit = mle("y ~ age", data, family="ordinal")
+    pd.testing.assert_frame_equal(fit.evaluate(data.astype({"y": str})), fit.evaluate(data))
+
+
 def test_ordinal_classes_keep_their_order_in_any_type():
     grade = np.digitize(DATA.age + 40 * DATA.y, [55, 90])
     expected = mle("y ~ age + sex", DATA.assign(y=grade), family="ordinal").params

@@ -49,7 +49,8 @@ class Bernoulli(Family):
                 f"as in event={levels.names[-1]!r}."
             )
         modelled = names.pop(chosen)
-        return cls(*names.values(), modelled)
+        (other,) = names.values()
+        return cls(other, modelled)
 
     def encode(self, table: Table, column: str) -> Array:
         levels = levels_in(table, column)

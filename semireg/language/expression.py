@@ -8,6 +8,7 @@ import ast
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import pandas as pd
 
 from semireg import cells
 from semireg.arrays import Array
-from semireg.errors import SemiregError
+from semireg.errors import SemiregError, suggestion
 from semireg.language import functions
 from semireg.language.syntax import dotted, literal, parse
 from semireg.records import Borrowed, record
@@ -49,6 +50,12 @@ class Expression:
         uses.subtract(_column(_category(node)) for node in ast.walk(self.tree))
         return frozenset(name for name in self.columns if not uses[name])
 
+    @property
+    def outcome_roles(self) -> dict[str, str]:
+        """How its columns are to be read if it is the outcome; see ``schema.read_columns``."""
+        role = "outcome" if self.column is None else "response"
+        return {name: "level" if name in self.categories else role for name in self.columns}
+
     @cached_property
     def first_field(self) -> int | None:
         """The number of its first column, where formulaic numbers them from 1 or even if there is one."""
@@ -76,10 +83,8 @@ class Expression:
         """Levels, or finite numbers: (rows,) or (rows, columns)."""
         if self.column is not None:
             return table.columns[self.column]
-        match self.tree:
-            case ast.Call(func=ast.Name(id="C" | "I"), args=[inner]) if (name := _column(inner)) is not None:
-                if isinstance(levels := table.columns[name], Levels):
-                    return levels
+        if (levels := _levels(self.tree, table)) is not None:
+            return levels
         result = self._guarded(lambda: _as_values(self.label, _Evaluator(self, table).value(self.tree)))
         if len(result) != table.size:
             raise SemiregError(f"{self.label} gives {len(result)} values for {table.size} rows.")
@@ -126,7 +131,7 @@ class Expression:
 
 
 def _undefined(label: str, table: Table, bad: Array) -> SemiregError:
-    rows = which_rows(table.index, bad.reshape(table.size, -1).any(1))
+    rows = which_rows(table.index, np.asarray(bad.reshape(table.size, -1).any(1)))
     return SemiregError(
         f"{label} is infinite or undefined in {rows}, as with the log of zero or of a negative number, "
         "or a value outside every bin. Correct those values or change the term."
@@ -155,6 +160,19 @@ def _agree(found: Array, expected: Array, whole: Array) -> bool:
     if found.dtype.kind == "U":
         return bool((found == expected).all())
     return bool((np.abs(found - expected) <= 1e-6 * np.ptp(whole, axis=0) + 1e-12 * np.abs(expected)).all())
+
+
+def _levels(node: ast.AST | None, table: Table) -> Levels | None:
+    """A categorical column, also inside calls that leave it and its order as they are."""
+    if (name := _column(node)) is not None:
+        return values if isinstance(values := table.columns[name], Levels) else None
+    match node:
+        case (
+            ast.Call(func=ast.Name(id="C" | "I"), args=[inner])
+            | ast.Call(func=ast.Attribute(value=inner, attr="astype"), args=[ast.Constant(value="category")])
+        ):
+            return _levels(inner, table)
+    return None
 
 
 def _category(node: ast.AST) -> ast.AST | None:
@@ -211,6 +229,10 @@ class _Evaluator:
                 setattr(node, field, [self.freeze(item) for item in child])
             elif isinstance(child, ast.AST):
                 setattr(node, field, self.freeze(child))
+        if (levels := _levels(_category(node), self.table)) is not None:
+            self._refuse_slips(node, levels)
+        if isinstance(node, ast.Compare):
+            return self._by_rank(node)
         if not isinstance(node, ast.Call) or _column(node) is not None:
             return node
         if not any(_column(part) is not None for part in ast.walk(node)):
@@ -229,6 +251,36 @@ class _Evaluator:
         name, options = functions.LEARNERS[name](*arguments, **options)
         keywords = [ast.keyword(key, literal(value)) for key, value in options.items()]
         return ast.Call(parse(name), nodes[:1], keywords)
+
+    def _refuse_slips(self, node: ast.expr, levels: Levels) -> None:
+        """A misspelt level would be False in every row, which another condition can hide."""
+        match node:
+            case (
+                ast.Compare(comparators=items) | ast.Call(args=[ast.List(elts=items) | ast.Tuple(elts=items)])
+            ):
+                folded = {name.casefold() for name in levels.names}
+                for text in (cells.label(self.value(item)) for item in items):
+                    is_slip = text.casefold() in folded or isinstance(node, ast.Compare)
+                    if text not in levels.names and np.isnan(cells.number(text)) and is_slip:
+                        advice = suggestion(text, levels.names)
+                        raise SemiregError(f"{self.label} looks for {text!r}, which no row has. {advice}")
+
+    def _by_rank(self, node: ast.Compare) -> ast.expr:
+        """As in pandas, ``stage > 'II'`` follows an ordered Categorical's order."""
+        match node:
+            case ast.Compare(
+                ops=[ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as op],
+                comparators=[ast.Constant(value=value)],
+            ):
+                levels = _levels(node.left, self.table)
+                if levels is not None and levels.ordered and cells.label(value) in levels.names:
+                    chosen = functions.operate(
+                        op, np.arange(len(levels.names)), levels.names.index(cells.label(value))
+                    )
+                    return ast.Call(
+                        ast.Attribute(node.left, "isin"), [literal(list(compress(levels.names, chosen)))], []
+                    )
+        return node
 
     def value(self, node: ast.expr | None) -> Any:
         if (name := _column(node)) is not None:

@@ -199,9 +199,9 @@ class Reader:
                 return parse(f"Q({self._aliases[alias][0]!r})")
             case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))]):
                 return parse(f"Q({self.check_column(name)!r})")
-            case ast.Name() | ast.Attribute() if name := dotted(node):
-                return self._constant(name, label)
-            case ast.Subscript(value=base) if (name := dotted(base)) and name not in self._aliases:
+            case ast.Name() | ast.Attribute() if path := dotted(node):
+                return self._constant(path, label)
+            case ast.Subscript(value=base) if (path := dotted(base)) and path not in self._aliases:
                 return self._literal(self._option(node, label), self._label(node), label)
             case ast.JoinedStr() | ast.Lambda() | ast.comprehension():
                 raise unsupported(label)
@@ -256,7 +256,7 @@ class Reader:
         if first not in self.scope or name.startswith(("np.", "pd.")):
             raise functions.unknown(name)
         function = self._variable(name, label)
-        if isinstance(function, np.ufunc) and getattr(np, function.__name__, None) is function:
+        if isinstance(function, np.ufunc) and vars(np).get(function.__name__) is function:
             return f"np.{function.__name__}"
         # `from math import log`, or scikit-learn's `scale`, should not displace the formula's own.
         if name in functions.KNOWN and getattr(function, "__module__", None) != self.scope.get("__name__"):

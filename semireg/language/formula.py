@@ -45,7 +45,7 @@ class Formula:
     calls: tuple[Call, ...]
 
     def roles(self) -> dict[str, str]:
-        """How each predictor column is to be read: as an "image", a "level" or any "value"."""
+        """How each predictor column is to be read: see ``schema.read_columns``."""
         roles: dict[str, str] = {}
         uses = [(factor.expression, "") for term in self.linear for factor in term]
         uses += [(e, call.function) for call in self.calls if call.function != "|" for e in call.expressions]
@@ -54,7 +54,7 @@ class Formula:
                 role = "image" if function == "cnn" else "level" if name in expression.categories else "value"
                 if (role == "image") != (roles.get(name, role) == "image"):
                     raise SemiregError(f"column {name!r} is used both as images and as a predictor.")
-                roles[name] = role if roles.get(name, role) == role else "value"
+                roles[name] = role if roles.get(name, role) == role else "discrete"
         return roles
 
     def grouping(self) -> list[str]:
@@ -71,6 +71,7 @@ def read_formula(
         raise SemiregError(f"the formula must be text such as 'y ~ age + sex', not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
         raise SemiregError(f"the formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
+    _refuse_bare_names(text, columns)
     reader = Reader(columns, scope)
     tokens = list(_scan(text, reader))
     if tokens.count("~") != 1 or tokens.index("~") != 1 or not isinstance(tokens[0], Factor):
@@ -87,6 +88,9 @@ def read_formula(
         n for c in calls if c.function in ("cnn", "|", "offset") for e in c.arguments for n in e.columns
     }
     rest = [name for name in columns if name not in taken]
+    has_dot = "." in tokens or not all(argument.columns for call in calls for argument in call.arguments)
+    if has_dot and len(rest) > MAX_TERMS:
+        raise SemiregError(f"the dot stands for {len(rest):,} columns; the limit is {MAX_TERMS:,} terms.")
     terms = _expand(tokens, rest)
     special = [term for term in terms if any(isinstance(factor, Call) for factor in term)]
     linear = tuple(term for term in terms if not any(isinstance(factor, Call) for factor in term))
@@ -97,7 +101,7 @@ def read_formula(
                 "Add it with +; for a smooth in each group, write s(x, by=group)."
             )
     calls = [term[0] for term in special]
-    if "." not in tokens and all(argument.columns for call in calls for argument in call.arguments):
+    if not has_dot:
         _refuse_idle(tokens, terms)
     # A column that the formula names anywhere else, also to remove it, is not part of mlp(.).
     named = {name for token in tokens if isinstance(token, Factor) for name in token.expression.columns}
@@ -115,6 +119,15 @@ def read_formula(
     return formula
 
 
+def _refuse_bare_names(text: str, columns: Collection[str]) -> None:
+    """Read as operators, CD4+ or CA-1 might name other columns and raise no error."""
+    bare = re.sub(rf"{STRING}|`[^`]*`", "`", text)
+    for name in columns:
+        is_odd = name in bare and not re.fullmatch(NAME, name.strip()) and re.search(r"[^\W\d]", name)
+        if is_odd and re.search(rf"(?<![\w.]){re.escape(name)}(?!\w)", bare):
+            raise SemiregError(f"put the column name {name!r} in backticks: `{name}`.")
+
+
 def _refuse_idle(tokens: list[Any], terms: list[tuple[Any, ...]]) -> None:
     """In ``y ~ a - b`` the minus takes nothing away, so it was meant as arithmetic."""
     used = {factor.label for term in terms for factor in term}
@@ -128,13 +141,8 @@ def _refuse_idle(tokens: list[Any], terms: list[tuple[Any, ...]]) -> None:
 
 def _scan(text: str, reader: Reader) -> Iterator[Any]:
     """Operators as text, and everything else as factors and calls."""
-    position, odd = 0, [name for name in reader.columns if not re.fullmatch(NAME, name)]
-    odd = [name for name in odd if re.match(r"\w.*[^\s]", name) and not name.isdigit() and name in text]
+    position = 0
     while position < len(text):
-        for name in odd:
-            # Read as operators, CD4+ or CA-1 might name other columns and raise no error.
-            if text.startswith(name, position) and not re.match(r"\w", text[position + len(name) :][:1]):
-                raise SemiregError(f"put the column name {name!r} in backticks: `{name}`.")
         token = _TOKEN.match(text, position)
         if token is None:
             raise _unreadable(text, position)
@@ -207,8 +215,6 @@ def _expand(tokens: list[Any], rest: list[str]) -> list[tuple[Any, ...]]:
             )
         return name
 
-    if "." in tokens and len(rest) > MAX_TERMS:
-        raise SemiregError(f"the dot stands for {len(rest):,} columns; the limit is {MAX_TERMS:,} terms.")
     words = [token if isinstance(token, str) else code(token) for token in tokens]
     available = [code(column_factor(name)) for name in rest] if "." in words else []
     context = {"__formulaic_variables_available__": available, "__formulaic_variables_used_lhs__": []}

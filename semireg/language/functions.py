@@ -120,7 +120,7 @@ def _round(x: Any, decimals: int = 0) -> Any:
 def _as_type(x: Array, kind: str) -> Any:
     if kind in ("str", "category"):
         return _labels(_cell(x))
-    casts = {"float": lambda x: x, "int": np.trunc, "bool": lambda x: x != 0}
+    casts: dict[str, Any] = {"float": lambda x: x, "int": np.trunc, "bool": lambda x: x != 0}
     kind = kind.removesuffix("64")
     if kind not in casts:
         raise ValueError("astype takes float, int, bool, str or 'category'")
@@ -252,7 +252,7 @@ def _learn_polynomial(x: Array, degree: int = 1, raw: bool = False) -> Frozen:
     if raw:
         return "_powers", {"degree": degree}
     centre, spread = x.mean(), x.std()
-    triangle = np.linalg.qr(np.vander((x - centre) / spread, degree + 1, increasing=True), mode="r")
+    triangle: Any = np.linalg.qr(np.vander((x - centre) / spread, degree + 1, increasing=True), mode="r")
     weights = np.linalg.inv(triangle) * np.sign(triangle.diagonal())
     return "_polynomial", {"centre": centre, "spread": spread, "weights": weights[:, 1:]}
 
@@ -275,16 +275,17 @@ def _learn_cut(x: Array, bins: Any, right: bool = True, labels: Any = None, **op
     if isinstance(bins, list):
         return "pd.cut", {"bins": bins, "right": right, "labels": labels} | options
     check_count("the number of bins", bins, 2, MAX_KNOTS - 1)
-    return _open_ended(*pd.cut(floats(x), bins, right, labels, retbins=True, **options), right)
+    return _open_ended(pd.cut(floats(x), bins, right, labels, retbins=True, **options), right)
 
 
 def _learn_quantile_cut(x: Array, q: Any, labels: Any = None, **options: Any) -> Frozen:
     check_count("the number of bins", len(q) - 1 if isinstance(q, list) else q, 2, MAX_KNOTS - 1)
-    return _open_ended(*pd.qcut(floats(x), q, labels, retbins=True, **options), True)
+    return _open_ended(pd.qcut(floats(x), q, labels, retbins=True, **options), True)
 
 
-def _open_ended(found: Any, edges: Array, right: bool) -> Frozen:
+def _open_ended(cut: tuple[Any, Array], right: bool) -> Frozen:
     """The training rows' bins, with the outer two open so that every new value has one."""
+    found, edges = cut
     if pd.isna(found).any():
         raise ValueError("its bins do not cover every value")
     labels = [label(name) for name in found.categories] if isinstance(found, pd.Categorical) else False

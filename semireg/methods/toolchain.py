@@ -111,7 +111,9 @@ def compile_program(source: Path, cmdstan: Path, path: Path) -> None:
         command = [
             os.environ.get("MAKE", "make"),
             "STANCFLAGS=--O1",
-            "STAN_NO_RANGE_CHECKS=true",
+            # STAN_NO_RANGE_CHECKS itself would build files inside CmdStan, which a kill leaves half written.
+            "CXXFLAGS_NO_RANGE_CHECKS=-DSTAN_NO_RANGE_CHECKS",
+            "PRECOMPILED_HEADERS=false",
             built.as_posix(),
         ]
         _run(command, "compiling the Stan program", cmdstan, environment)

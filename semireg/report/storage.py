@@ -12,7 +12,7 @@ import types
 import typing
 import zipfile
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -76,7 +76,7 @@ def _encode(value: Any, arrays: list[Array]) -> Any:
         return {"dict": {key: _encode(item, arrays) for key, item in value.items()}}
     if isinstance(value, Borrowed):
         return {"borrowed": value.name}
-    assert RECORDS.get(type(value).__name__) is type(value), type(value)
+    assert is_dataclass(value) and RECORDS.get(type(value).__name__) is type(value), type(value)
     return {
         "record": type(value).__name__,
         "fields": {f.name: _encode(getattr(value, f.name), arrays) for f in fields(value)},

@@ -85,7 +85,7 @@ def read_cohort(
 
     learn_linear(formula.linear, table, needs_constant=False)  # for its errors
 
-    roles = dict.fromkeys(table.columns, "group") | dict.fromkeys(formula.outcome.columns, "outcome")
+    roles = dict.fromkeys(table.columns, "group") | formula.outcome.outcome_roles
     whole = read_columns(source, roles | formula.roles())
     frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
     used = read_sample(formula, Source(frame), groups, options["missing"]).table.index.to_numpy()
