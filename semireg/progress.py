@@ -1,5 +1,6 @@
 """Progress bars that appear only once work has passed a second."""
 
+import os
 import sys
 from typing import Any
 
@@ -17,6 +18,8 @@ class _Silent:
 
 def visible(show: bool) -> bool:
     """Bars are drawn in a terminal or a notebook, never in a log."""
+    if os.environ.get("TQDM_DISABLE"):  # cmdstanpy's sampler fails if its bar is disabled from outside
+        return False
     return show and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))
 
 
