@@ -20,34 +20,43 @@ import semireg
 from semireg.datasets import simulate_lesions
 
 TRUTH = 0.05  # a year; about 0.7 an SD
-SIZE = 16
 
 
-def lesions(rows, seed, **options):
-    return simulate_lesions(rows, seed, SIZE, age_effect=TRUTH, sex_effect=0, **{"trait_effect": 1} | options)
+def with_outcome(images, trait, rng, correlation=0.6, effect=1):
+    age = 14 * (correlation * trait + np.sqrt(1 - correlation**2) * rng.normal(size=len(trait)))
+    malignant = rng.random(len(trait)) < expit(-0.5 + TRUTH * age + effect * trait)
+    return pd.DataFrame({"image": list(images), "age": 55 + age, "trait": trait, "malignant": malignant})
 
 
 def noise(rows, seed):
-    pixels = np.random.default_rng([seed, 1]).integers(256, size=(rows, SIZE, SIZE, 3), dtype=np.uint8)
-    return lesions(rows, seed, trait_effect=0).assign(image=list(pixels))
+    rng = np.random.default_rng(seed)
+    images = rng.integers(256, size=(rows, 8, 8, 3), dtype=np.uint8)
+    return with_outcome(images, rng.normal(size=rows), rng, correlation=0, effect=0)
 
 
-def with_outcome(images, trait, rng):
-    """Patients whose age has a correlation of 0.6 with the trait."""
-    age = 14 * (0.6 * trait + 0.8 * rng.normal(size=len(trait)))
-    malignant = rng.random(len(trait)) < expit(-0.5 + TRUTH * age + trait)
-    return pd.DataFrame({"image": list(images), "age": 55 + age, "trait": trait, "malignant": malignant})
+def patches(rows, seed, correlation=0.6):
+    """The trait is the brightness of a central patch."""
+    rng = np.random.default_rng(seed)
+    trait, pixels = rng.normal(size=rows), rng.normal(128, 10, (rows, 8, 8, 3))
+    pixels[:, 2:6, 2:6] += 30 * trait[:, None, None, None]
+    return with_outcome(pixels.clip(0, 255).astype(np.uint8), trait, rng, correlation)
+
+
+def faint(rows, seed):
+    """The trait is a faint contrast inside a noisy lesion, so the picture shows only part of it."""
+    effects = {"age_effect": TRUTH, "sex_effect": 0, "trait_effect": 1}
+    return simulate_lesions(rows, seed, 16, correlation=0.6, difficulty=1, **effects)
 
 
 def stripes(rows, seed):
     """The trait is the stripes' frequency. Their direction, phase, contrast and brightness are random."""
     rng = np.random.default_rng(seed)
-    trait, (down, across) = rng.normal(size=rows), np.mgrid[:SIZE, :SIZE]
+    trait, (down, across) = rng.normal(size=rows), np.mgrid[:16, :16]
     angle, phase, contrast, ground = rng.random((4, rows, 1, 1))
     along = across * np.cos(np.pi * angle) + down * np.sin(np.pi * angle)
     wave = np.sin(np.exp(trait / 4)[:, None, None] * along + 2 * np.pi * phase)
     grey = 0.35 + 0.3 * ground + (0.1 + 0.2 * contrast) * wave
-    pixels = grey[..., None] + rng.normal(0, 0.05, (rows, SIZE, SIZE, 3))
+    pixels = grey[..., None] + rng.normal(0, 0.05, (rows, 16, 16, 3))
     return with_outcome((255 * pixels.clip(0, 1)).astype(np.uint8), trait, rng)
 
 
@@ -68,19 +77,18 @@ def dermoscopy(rows, seed):
     return with_outcome(images, (trait - trait.mean()) / trait.std(), rng)
 
 
-HARD = partial(lesions, correlation=0.6, difficulty=1)
 JOINT = ", last_layer='joint'"
 # Each scenario's data, rows and cnn() options.
 SCENARIOS = {
     "noise": (noise, 500, ""),
-    "independent": (lesions, 500, ""),
-    "easy": (partial(lesions, correlation=0.6), 500, ""),
-    "hard": (HARD, 1000, ""),
-    "hard-joint": (HARD, 1000, JOINT),
-    "overtrained": (partial(lesions, correlation=0.6), 300, ", epochs=120"),
-    "overtrained-joint": (partial(lesions, correlation=0.6), 300, ", epochs=120" + JOINT),
-    "stripes": (stripes, 1000, ""),
-    "stripes-joint": (stripes, 1000, JOINT),
+    "independent": (partial(patches, correlation=0), 500, ""),
+    "easy": (patches, 500, ""),
+    "hard": (stripes, 1000, ""),
+    "hard-joint": (stripes, 1000, JOINT),
+    "overtrained": (patches, 500, ", epochs=80"),
+    "overtrained-joint": (patches, 500, ", epochs=80" + JOINT),
+    "faint": (faint, 1000, ""),
+    "faint-joint": (faint, 1000, JOINT),
     "dermoscopy": (dermoscopy, 1000, ""),
 }
 

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # Shrinking them would hand part of the image's effect back to the covariates.
 PRIOR_SD = 2.5
 JOINT_COMPONENTS = 7
-DOUBT = 0.5  # the SD of the correction for unread confounding, as a share of its size
+DOUBT = 0.75  # the SD of the correction for unread confounding, as a share of its size
 NEGLIGIBLE = 0.15  # of a standard error; such doubt would widen an interval by 1%
 
 
@@ -183,7 +183,9 @@ def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_c
     covariates = (linear - linear.mean(0)) / linear.std(0)
     offset = regression.offset + regression.design @ weights
     targets = covariates if predict_covariates else covariates[:, :0]
-    return Task(regression.family, regression.y, offset, covariates, targets, aux, regression.unit)
+    family, y, unit = regression.family, regression.y, regression.unit
+    information = unit**2 * float(family.curvature(y[:, None], offset[:, None], aux[:, None]).mean())
+    return Task(family, y, offset, covariates, targets, aux, unit, information)
 
 
 def _covers(mode: str, width: int, members: int) -> str:

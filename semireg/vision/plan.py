@@ -69,8 +69,9 @@ class Plan:
             epochs=options.epochs or math.ceil(epochs),
             batch=batch,
             rate=rate,
-            # The shallow net for tiny images learns fast enough without it, and would only overfit sooner.
-            orthogonal=options.backbone is None and options.size > 32,
+            # With few epochs to spend, a pretrained net must spend them mostly on the outcome.
+            target_weight=0.25 if self.large else 1.0,
+            orthogonal=options.backbone is None,
             augment="none" if options.frozen else options.augment or "none",
             mixed=options.size > 32 and not options.frozen,  # on tiny images the casts cost what they save
             patient=options.epochs is not None,

@@ -24,6 +24,7 @@ class Task:
 
     ``offset`` holds the fit without the image, so the slopes and the output start at zero, and the
     family's parameters at ``aux``. Further outputs predict ``targets``, (rows, outputs - 1).
+    ``information`` is what a row tells about the first output: the likelihood's mean curvature.
     """
 
     family: Family
@@ -33,6 +34,7 @@ class Task:
     targets: Array
     aux: Array
     unit: float
+    information: float
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Recipe:
     epochs: int
     batch: int
     rate: float
+    target_weight: float
     orthogonal: bool
     augment: str
     mixed: bool
@@ -83,10 +86,13 @@ class _Objective(torch.nn.Module):
 
 
 class _Loss:
-    """Minus the log-likelihood, plus half the squared error of the predicted covariates."""
+    """Minus the log-likelihood, plus the weighted squared error of the predicted covariates."""
 
-    def __init__(self, task: Task, device: torch.device) -> None:
+    def __init__(self, task: Task, recipe: Recipe, device: torch.device) -> None:
         self.family, self.unit = task.family, task.unit
+        # Neither many targets nor rare events may let the targets' gradients drown the outcome's.
+        share = min(3 * math.sqrt(task.information), 1) / math.sqrt(max(task.targets.shape[1], 1))
+        self.weight = recipe.target_weight * share
         # Float64, because an outcome or an offset may be large beside its spread.
         columns = np.column_stack([task.y, task.offset, task.covariates, task.targets]).astype(np.float64)
         self.columns = tensor(columns, device)
@@ -99,7 +105,7 @@ class _Loss:
         eta = offset + self.unit * (outputs[:, :1] + covariates @ model.slopes.double()[:, None])
         score = self.family.score(y, eta, model.aux.double()[:, None])
         errors = outputs[:, 1:] - targets
-        by_targets = errors / math.sqrt(max(errors.shape[1], 1))
+        by_targets = self.weight * errors
         by_eta = -self.unit * score.eta
         by_aux = -torch.stack([part.mean() for part in score.aux]) if score.aux else model.aux
         return (
@@ -150,7 +156,7 @@ class _Run:
             [value for value in model.state_dict().values() if value.is_floating_point()]
             for model in (self.average, self.model)
         ]
-        self.feed, self.loss = feeder(job.inputs, device), _Loss(job.task, device)
+        self.feed, self.loss = feeder(job.inputs, device), _Loss(job.task, recipe, device)
         self.precision = low_precision(device) if recipe.mixed else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
         self.steps, self.step = math.ceil(len(self.rows) / batch), 0

@@ -11,8 +11,8 @@ import numpy as np
 from semireg.arrays import Array
 
 # Members share most of their rows, so they differ from each other less than from the truth. A jackknife
-# over five folds gives a factor of 3.2; simulated traits gave 2 to 4.
-ERROR_PER_DISAGREEMENT = 3.0
+# over five folds gives a factor of 3.2, their random starts give 1, and simulated traits gave 2 to 4.
+ERROR_PER_DISAGREEMENT = 2.5
 # At most this share of a covariate's unpredicted variance is put down to the nets' error. At 1 the
 # columns would be collinear with it.
 LARGEST_SHARE = 0.5
@@ -30,9 +30,23 @@ def calibration(columns: Array, covariates: Array, members: Array) -> tuple[Arra
     spread = (spread - spread.mean(1, keepdims=True)).reshape(-1, columns.shape[1])
     error = ERROR_PER_DISAGREEMENT * spread.T @ spread / ((len(members) - 1) * members.shape[1])
 
-    variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
-    whitening = axes[:, variances > 1e-8] / np.sqrt(variances[variances > 1e-8])
-    white = prediction @ whitening
-    shares, directions = np.linalg.eigh(white.T @ error @ white)
-    limit = directions * (LARGEST_SHARE / shares.clip(LARGEST_SHARE)) @ directions.T
-    return residuals, whitening @ limit @ white.T @ error
+    # A column cannot hold more error than it has variance. With useless images, members differ by more.
+    error = _limit(error, columns) @ error
+    # Slopes on the residuals, shrunk where they would take more than the largest share.
+    shared = prediction.T @ error
+    whitening = _whitening(residuals)
+    return residuals, whitening @ whitening.T @ _limit(
+        shared @ prediction / LARGEST_SHARE, residuals
+    ) @ shared
+
+
+def _whitening(values: Array) -> Array:
+    variances, axes = np.linalg.eigh(values.T @ values / len(values))
+    return axes[:, variances > 1e-10] / np.sqrt(variances[variances > 1e-10])
+
+
+def _limit(covariance: Array, values: Array) -> Array:
+    """The matrix that, applied from the left, cuts ``covariance`` down to that of ``values`` where it is larger."""
+    whitening = _whitening(values)
+    ratios, directions = np.linalg.eigh(whitening.T @ covariance @ whitening)
+    return np.linalg.pinv(whitening.T) @ (directions / ratios.clip(1)) @ directions.T @ whitening.T
