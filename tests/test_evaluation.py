@@ -224,6 +224,12 @@ def test_undefined_scores_are_nan(fit, train, test):
     assert found["auc"] == 1 and np.isnan(found["calibration_slope"])
 
 
+def test_few_events_warn_at_the_callers_line(fit, test):
+    with pytest.warns(SemiregWarning, match="only 3 of the rows") as caught:
+        fit.evaluate(pd.concat([test[test.malignant == 0], test[test.malignant == 1][:3]]))
+    assert caught[0].filename == __file__
+
+
 def test_mistakes(fit, train, test):
     gaussian = semireg.fit("thickness ~ age", train, "mle", family="gaussian")
     for call, message in [

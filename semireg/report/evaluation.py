@@ -15,6 +15,7 @@ from semireg.report.metrics import Metric, metrics, wilson
 
 REPLICATES = 2000
 FEW_GROUPS = 20
+FEW_EVENTS = 5
 _COLUMNS = ["estimate", "lower", "upper"]
 
 
@@ -28,13 +29,17 @@ def scores(rows: HeldOut, groups: Array | None, alpha: float, seed: int) -> pd.D
     return comparison({"": rows}, groups, alpha, seed).loc[""][_COLUMNS].rename_axis(None)
 
 
-@np.errstate(all="ignore")
 def comparison(models: Mapping[str, HeldOut], groups: Array | None, alpha: float, seed: int) -> pd.DataFrame:
     """Each model's scores on the same rows, and its differences from the first model."""
+    with np.errstate(all="ignore"):  # as a decorator it would make our warnings point at NumPy
+        return _comparison(models, groups, alpha, seed)
+
+
+def _comparison(models: Mapping[str, HeldOut], groups: Array | None, alpha: float, seed: int) -> pd.DataFrame:
     probabilities, first = limits(alpha), next(iter(models))
     check_count("seed", seed, 0, 2**32 - 1)
     found = {(model, name): m for model, rows in models.items() for name, m in metrics(rows).items()}
-    _warn_if_degenerate(models[first], found)
+    _warn_if_degenerate(models[first], groups, found)
     if groups is not None:
         groups = np.unique(groups, return_inverse=True)[1]
         replicates = dict(zip(found, _bootstrap(list(found.values()), groups, seed), strict=True))
@@ -89,9 +94,16 @@ def _bootstrap(found: list[Metric], groups: Array, seed: int) -> Array:
     return result
 
 
-def _warn_if_degenerate(rows: HeldOut, found: dict[tuple[str, str], Metric]) -> None:
+def _warn_if_degenerate(rows: HeldOut, groups: Array | None, found: dict[tuple[str, str], Metric]) -> None:
+    units = np.arange(len(rows.y)) if groups is None else groups
+    rarer = min(len(np.unique(units[rows.y == value])) for value in (0, 1))  # of a binary outcome
     if np.ptp(rows.y) == 0:
         warn("the outcome is the same in every row scored, so scores that compare outcomes are NaN.")
+    elif rows.family.name == "bernoulli" and rarer < FEW_EVENTS:
+        warn(
+            f"only {rarer} of the {'rows' if groups is None else 'groups'} scored have the rarer outcome, so "
+            "the intervals may be far too narrow. Score more patients."
+        )
     elif any(metric.kind == "unit" and metric.estimate in (0, 1) for metric in found.values()):
         warn(
             "the predictions separate these rows perfectly, so the interval of the AUC or concordance is too "
