@@ -99,7 +99,8 @@ def test_awkward_names_levels_and_gaps(data, hidden, tmp_path):
 def test_the_perceptron_leaves_out_the_weakest_of_collinear_inputs(data):
     """One row breaks the sum, so the columns are collinear only in the fold that holds it out."""
     rows = data[["y", "a", "h"]].assign(total=data.a + data.h + (data.index == 0))
-    found = select_inputs("y ~ .", rows, [3], [0, 2], **QUICK)
+    with pytest.warns(SemiregWarning, match="leaves out a: collinear"):
+        found = select_inputs("y ~ .", rows, [3], [0, 2], **QUICK)
     assert set(found.perceptron.relevance().index) == {"h", "total"}
     assert len(found.network.relevance()) == 3
 
@@ -108,7 +109,8 @@ def test_more_candidates_than_rows():
     rng = np.random.default_rng(0)
     wide = pd.DataFrame(rng.normal(size=(60, 70))).add_prefix("x")
     wide["y"] = 2 * wide.x33 + rng.normal(size=60)
-    assert select_inputs("y ~ .", wide, [1], [0], family="gaussian", **QUICK).inputs == ["x33"]
+    with pytest.warns(SemiregWarning, match="perceptron leaves out"):
+        assert select_inputs("y ~ .", wide, [1], [0], family="gaussian", **QUICK).inputs == ["x33"]
 
 
 def test_another_family_with_an_offset(data):

@@ -11,7 +11,7 @@ import pandas as pd
 
 from semireg import api
 from semireg.arrays import Array
-from semireg.errors import SemiregError, check_count, check_fraction
+from semireg.errors import SemiregError, check_count, check_fraction, listing, warn
 from semireg.methods import EvidenceARD
 from semireg.report import evaluation
 from semireg.report.held_out import HeldOut, cut_off
@@ -127,6 +127,11 @@ def select_inputs(
     tests, bases = test_sets(Splitter(cohort, largest, table, []).folds(folds)), candidates.bases(table)
     strongest = sorted(bases, key=lambda name: -association(bases[name], cohort.y - cohort.y.mean()))
     redundant = candidates.redundant(strongest, table, tests) if 0 in hidden else []
+    if redundant:
+        warn(
+            f"the perceptron leaves out {listing(redundant)}: collinear with candidates that say more about "
+            "the outcome. To choose differently, drop the others from the formula."
+        )
 
     search = _Search(Elimination(cohort, candidates, bases, redundant, sizes, restarts, workers), tests)
     if networks := [units for units in hidden if units]:
