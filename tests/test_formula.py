@@ -1,6 +1,6 @@
 """The formula language, against formulaic's own matrices fitted by statsmodels."""
 
-import math  # noqa: F401 (a formula uses it)
+import math
 
 import formulaic
 import numpy as np
@@ -329,6 +329,17 @@ def test_functions_that_look_at_other_rows_are_refused(own, data):
         semireg.fit("y ~ own(x)", data, "mle", family="gaussian")
 
 
+def test_only_the_callers_own_function_displaces_a_built_in_one(data):
+    expected = fit("y ~ log(x)", data).params.to_numpy()
+    log = math.log
+    np.testing.assert_allclose(semireg.fit("y ~ log(x)", data, "mle", family="gaussian").params, expected)
+    log = lambda x: 2 * np.log(x)  # noqa: E731
+    log.__module__ = "study_helpers"
+    np.testing.assert_allclose(
+        semireg.fit("y ~ log(x)", data, "mle", family="gaussian").params, expected / [1, 2]
+    )
+
+
 def test_a_function_may_return_objects_and_write_to_its_argument(data):
     def own(x):
         x *= 2
@@ -375,9 +386,9 @@ def test_dot_leaves_out_columns_with_other_jobs(data):
     [
         ("x + " * 30_000 + "z", "limit is 100,000"),
         ("x + " * 5_000 + "z", "2,000 terms"),
-        ("(" * 60 + "x" + ")" * 60, "limit of 50"),
-        ("I(" * 60 + "x" + ")" * 60, "limit of 50"),
-        ("I(" + "-" * 9_000 + "x)", "cannot read|limit of 50"),
+        ("(" * 160 + "x" + ")" * 160, "limit of 150"),
+        ("I(" * 160 + "x" + ")" * 160, "limit of 150"),
+        ("I(" + "-" * 9_000 + "x)", "cannot read|limit of 150"),
         ("I(" + "\\'" * 40_000 + ")", "never closed"),
         (" * ".join(f"I(x + {i})" for i in range(30)), "2,000 terms"),
         ("(((.)**2)**2)**2", "2,000 terms"),
@@ -395,6 +406,16 @@ def test_dot_leaves_out_columns_with_other_jobs(data):
 def test_limits(right, message, data):
     with pytest.raises(SemiregError, match=message):
         fit(f"y ~ {right}", data)
+
+
+@pytest.mark.parametrize(
+    "right",
+    ["I(" + "x + " * 140 + "x)", "np.abs(" * 140 + "x" + ")" * 140, "(" * 140 + "x" + ")" * 140],
+    ids=range(3),
+)
+def test_deep_expressions_within_the_limit_work(right, data, tmp_path):
+    fit(f"y ~ {right}", data).save(tmp_path / "model")
+    np.testing.assert_allclose(semireg.load(tmp_path / "model").predict(data), fit("y ~ x", data).predict())
 
 
 def test_a_long_ordinary_formula_is_within_the_limits():

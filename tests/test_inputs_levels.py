@@ -107,12 +107,32 @@ NOT_ESTIMABLE = [
 ]
 
 
-@fitting
-def test_no_prior_hides_a_design_that_cannot_be_estimated(train):
+@pytest.mark.parametrize("entry", [semireg.fit, semireg.cross_validate, semireg.resample])
+def test_no_prior_hides_a_design_that_cannot_be_estimated(entry):
     for right, data, message in NOT_ESTIMABLE:
-        # select_inputs takes no interactions at all.
-        with pytest.raises(SemiregError, match=message + r"|select_inputs\(\).*Remove sex:site"):
-            train(f"y ~ {right}", data)
+        with pytest.raises(SemiregError, match=message):
+            entry(f"y ~ {right}", data)
+
+
+def test_selection_keeps_one_of_two_collinear_candidates_and_refuses_a_constant():
+    settings = {"sizes": [3], "hidden": [0], "restarts": 1, "folds": 2, "n_jobs": 1}
+    found = semireg.select_inputs("y ~ age + months + sex", DATA.assign(months=12 * DATA.age), **settings)
+    assert len({"age", "months"} & set(found.inputs)) == 1
+    with pytest.raises(SemiregError, match=r"dose.* is constant"):
+        semireg.select_inputs("y ~ age + dose", DATA.assign(dose=0.1), **settings)
+
+
+@pytest.mark.parametrize(
+    ("prior", "message"),
+    [
+        ({"agee": semireg.Normal()}, "'agee'.*Did you mean 'age'"),
+        ({"age": (0, 1)}, r"semireg.Normal\(mean, sd\)"),
+        (2.5, r"semireg.Normal\(mean, sd\)"),
+    ],
+)
+def test_a_prior_must_name_a_coefficient(prior, message):
+    with pytest.raises(SemiregError, match=message):
+        semireg.fit(FORMULA, DATA, prior=prior)
 
 
 def test_nearly_collinear_columns_are_fitted():

@@ -31,6 +31,7 @@ _CONSTANTS: dict[str, Any] = {"np.pi": np.pi, "np.e": np.e, "np.inf": np.inf, "n
 _CONSTANTS |= {kind: kind for kind in ("float", "int", "bool", "str")}
 CONTRASTS = {"Treatment": "treatment", "Sum": "sum", "Helmert": "helmert", "Diff": "diff", "Poly": "poly"}
 CONTRASTS |= {f"contr.{name}": name for name in (*CONTRASTS.values(), "SAS", "custom")}
+_LIBRARIES = {"formulaic", "logging", "math", "numpy", "patsy", "scipy", "sklearn", "torch"}
 _MODULES = {np: "np", pd: "pd"}
 
 
@@ -259,7 +260,7 @@ class Reader:
         if isinstance(function, np.ufunc) and vars(np).get(function.__name__) is function:
             return f"np.{function.__name__}"
         # `from math import log`, or scikit-learn's `scale`, should not displace the formula's own.
-        if name in functions.KNOWN and getattr(function, "__module__", None) != self.scope.get("__name__"):
+        if name in functions.KNOWN and str(getattr(function, "__module__", "")).split(".")[0] in _LIBRARIES:
             return name
         if not callable(function) or function is getattr(builtins, name, None):
             raise SemiregError(f"{name!r} in {label} is not a function that a formula can call.")

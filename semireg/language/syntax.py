@@ -10,7 +10,7 @@ import pandas as pd
 from semireg.errors import SemiregError
 
 MAX_LENGTH = 100_000
-MAX_DEPTH = 50
+MAX_DEPTH = 150  # a sum of questionnaire items is as deep as it is long
 MAX_ITEMS = 1_000
 
 
