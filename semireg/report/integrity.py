@@ -141,7 +141,7 @@ def _check_groups(effects: GroupEffects, model: Model, draws: int, parameters: i
 
 def _check_network(term: CNN, kinds: dict[str, str]) -> None:
     """The layers are checked when they are built, which needs torch."""
-    outputs, profile = sum(block.size for block in term.blocks) + (term.fixed is not None), term.profile
+    outputs, profile = term.blocks[0].size if term.blocks else 1, term.profile
     _require(kinds.get(term.column) == "image", "columns")
     _require(all(member["weight"].shape[1:] == (outputs,) for member in term.ensemble.members), "networks")
     components, size = profile.means.shape
