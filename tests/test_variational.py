@@ -1,10 +1,13 @@
 """Variational posteriors against exact ones."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from exact import german_credit, logistic_posterior
 from numpy.testing import assert_allclose
+from regressions import example
 from scipy import stats
 from scipy.special import betaln, expit, log_expit
 
@@ -13,6 +16,7 @@ from semireg.datasets import simulate_cohort
 from semireg.methods import variational
 from semireg.numerics import thinning
 from semireg.numerics.flow import Flow, fit_flow
+from semireg.numerics.laplace import approximate
 from semireg.numerics.sampling import normal_draws
 
 
@@ -184,3 +188,17 @@ def test_the_seed_fixes_the_fit():
     first, again, other = (semireg.fit("malignant ~ s(age)", data, seed=seed).draws() for seed in (1, 1, 2))
     assert first.equals(again)
     assert not first.equals(other)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_thinned_likelihood_has_no_false_peak_far_away(seed):
+    regression = example("bernoulli", grouped=True)
+    copies = {name: np.concatenate([getattr(regression, name)] * 100) for name in ("y", "design", "offset")}
+    group = (regression.group + 16 * np.arange(100)[:, None]).ravel()
+    eta = copies["design"][:, 1] + np.random.default_rng(seed).normal(size=1600)[group]
+    copies["y"] = 1.0 * (eta > np.random.default_rng(9).logistic(size=8000))
+    laplace = approximate(replace(regression, **copies, group=group), bayesian=True)
+    thinned, size = thinning.thin(laplace, np.random.default_rng(seed)), len(laplace.mode)
+    assert thinned.sample.size < laplace.likelihood.size
+    far = laplace.mode + np.vstack([np.eye(size), -np.eye(size)]) * 30
+    assert (thinned.values(far) < laplace.fit.value).all()

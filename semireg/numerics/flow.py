@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import Bounds, minimize
 from scipy.special import comb, log_expit
 
 from semireg.arrays import Array
@@ -149,10 +149,18 @@ class _Search:
             if self.left < tolerance:
                 raise StopIteration
 
+        # The tails weigh little in the ELBO, so an unbounded step could stretch them enormously.
+        reach = np.ones(len(self.best))
+        reach[self.size + self.free.sum() :] = np.tile(1.5 / np.abs(self.directions).max(0), self.size)
         with np.errstate(all="ignore"):
-            options = {"maxiter": steps, "maxcor": 20, "maxls": 8, "ftol": 0.0, "gtol": 0.0}
             minimize(
-                self.loss, self.best, jac=True, method="L-BFGS-B", callback=stop_when_flat, options=options
+                self.loss,
+                self.best,
+                jac=True,
+                method="L-BFGS-B",
+                bounds=Bounds(-reach, reach),
+                callback=stop_when_flat,
+                options={"maxiter": steps, "maxcor": 20, "maxls": 8, "ftol": 0.0, "gtol": 0.0},
             )
         shift, mixing, phi = self._unpack(self.best)
         return Flow(self.start.shift + self.frame @ shift, self.frame @ mixing / self.sd, phi)

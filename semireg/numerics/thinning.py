@@ -18,6 +18,7 @@ from semireg.numerics.sampling import covariance_root
 ERROR = 0.02  # the sampling SD allowed in the log-likelihood at a typical draw
 FEWEST = 256
 PROBES = 6
+TRUSTED = 15.0  # standard errors beyond a typical draw
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,24 @@ class Thinned:
     sample: Likelihood
     mode: Array
     rest: Expansion
+    information: Array  # of the whole
 
     @classmethod
     def exact(cls, laplace: Laplace) -> "Thinned":
-        size = len(laplace.mode)
-        return cls(laplace.likelihood, laplace.mode, Expansion(0.0, np.zeros(size), np.zeros((size, size))))
+        zeros = np.zeros_like(laplace.precision)
+        return cls(laplace.likelihood, laplace.mode, Expansion(0.0, zeros[0], zeros), zeros)
 
     def on_device(self, device: Any) -> "Thinned":
         return replace(self, sample=self.sample.on_device(device)) if isinstance(self.sample, Rows) else self
 
     def _quadratic(self, theta: Array) -> tuple[Array, Array]:
         shift = theta - self.mode
-        pull = shift @ self.rest.information
-        return self.rest.value + ((self.rest.gradient - pull / 2) * shift).sum(1), self.rest.gradient - pull
+        pull, outward = shift @ self.rest.information, shift @ self.information
+        value = self.rest.value + ((self.rest.gradient - pull / 2) * shift).sum(1)
+        # Far out, the sample flattens while the quadratic may rise. A wall keeps optimisers from going there.
+        distance = np.sqrt((outward * shift).sum(1).clip(1))
+        beyond = (distance - np.sqrt(len(self.mode)) - TRUSTED).clip(0)
+        return value - beyond**2, self.rest.gradient - pull - (2 * beyond / distance)[:, None] * outward
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         (value, gradient), (more, more_gradient) = self.sample.evaluate(theta), self._quadratic(theta)
@@ -62,7 +68,7 @@ def thin(laplace: Laplace, rng: np.random.Generator) -> Thinned:
     picked = np.diff(np.floor(np.cumsum(chance) + rng.uniform()), prepend=0) > 0
     sample = whole.take(order[picked], 1 / chance[picked])
     rest = (total - part for total, part in zip(laplace.fit, sample.expand(mode), strict=True))  # type: ignore[operator]
-    return Thinned(sample, mode, Expansion(*rest))
+    return Thinned(sample, mode, Expansion(*rest), laplace.fit.information)
 
 
 def _remainders(laplace: Laplace, rng: np.random.Generator) -> Array:
