@@ -62,7 +62,7 @@ def to_levels(name: str, column: pd.Series) -> Levels:
     declared = isinstance(column.dtype, pd.CategoricalDtype)
     try:
         array = column.array
-        codes, cells = (array.codes, array.categories) if declared else pd.factorize(array)
+        codes, cells = (array.codes, array.categories) if declared else array.factorize()
     except (TypeError, NotImplementedError) as error:
         raise SemiregError(
             f"column {name!r} holds lists, arrays or images where numbers or text are needed. "
