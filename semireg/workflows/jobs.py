@@ -33,8 +33,8 @@ class Workers:
         with bar(description, len(jobs), self.progress) as shown:
             for result, messages in pool(joblib.delayed(_quietly)(job) for job in jobs):
                 results.append(result)
-                # Warnings that differ only in their figures are one warning.
-                kinds = {re.sub(r"(?<!\w)\d[\d.,]*", "", message): message for message in messages}
+                # Warnings that differ only in their figures, or in a network's inputs, are one warning.
+                kinds = {re.sub(r"mlp\(.*\)|(?<!\w)\d[\d.,]*", "", message): message for message in messages}
                 self._counts.update(kinds.keys())
                 self._examples = kinds | self._examples
                 shown.update(1)
