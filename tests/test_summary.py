@@ -92,6 +92,11 @@ def test_markup_stays_text_in_html(marked_up):
     assert not any(re.search(r"\$.*\$|\\\(", text) for text in texts)
 
 
+def test_every_value_has_its_own_html_cell(marked_up):
+    cells = sum(len(row) for table in marked_up.tables for row in table)
+    assert len(re.findall("</t[dh]>", marked_up.as_html())) == cells
+
+
 def test_markup_stays_text_in_latex(marked_up):
     latex = marked_up.as_latex()
     commands = {name for name in re.findall(r"\\([a-zA-Z]+)", latex) if not name.startswith("text")}

@@ -54,7 +54,8 @@ class Summary:
                 "data_fmts": ["%s"],
             }
             text = style | {"colsep": "  ", "table_dec_above": None, "table_dec_below": None}
-            tables.append(SimpleTable(cells, header, txt_fmt=text, html_fmt=style))
+            markup = style | {"data_fmts": ["<td>%s</td>"]}
+            tables.append(SimpleTable(cells, header, txt_fmt=text, html_fmt=markup))
         return tables
 
     @property
@@ -75,7 +76,7 @@ class Summary:
             return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
 
         tables = [
-            table.as_html().replace("<td>", '<td style="text-align: left">')
+            re.sub("<(t[dh])>", r'<\1 style="text-align: left">', table.as_html())
             if section.prose
             else table.as_html()
             for table, section in zip(self._tables(escape), self._sections, strict=True)
