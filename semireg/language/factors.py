@@ -257,8 +257,8 @@ class Reader:
         if first not in self.scope or name.startswith(("np.", "pd.")):
             raise functions.unknown(name)
         function = self._variable(name, label)
-        if isinstance(function, np.ufunc) and vars(np).get(function.__name__) is function:
-            return f"np.{function.__name__}"
+        if isinstance(function, np.ufunc) and vars(np).get(own := function.__name__) is function:
+            return f"np.{own}"
         # `from math import log`, or scikit-learn's `scale`, should not displace the formula's own.
         if name in functions.KNOWN and str(getattr(function, "__module__", "")).split(".")[0] in _LIBRARIES:
             return name
