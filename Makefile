@@ -26,6 +26,16 @@ test: lint
 	$(BIN)/python -c "import semireg; semireg.install_stan()"
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
+# Each target keeps its own executed pages, which KEEP=1 reuses.
+docs: QUICK := -D quick=1
+docs vignettes: $(VENV)/.installed-docs
+	$(BIN)/python -c "import semireg; semireg.install_stan()"
+	$(if $(KEEP),,rm -rf build/$@)
+	$(BIN)/sphinx-build --fail-on-warning --write-all --conf-dir docs \
+		--doctree-dir build/$@/pages $(QUICK) . build/$@/html
+	rm -rf site
+	cp -R build/$@/html site
+
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -c "import semireg; semireg.install_stan()"
 	$(BIN)/python benchmarks/peers.py
