@@ -38,14 +38,17 @@ class Fit(Plots):
 
     @property
     def formula(self) -> str:
+        """The formula as it was typed."""
         return self._fitted.model.formula
 
     @property
     def family(self) -> str:
+        """The family's name, such as ``bernoulli``."""
         return self._fitted.model.family.name
 
     @property
     def method(self) -> str:
+        """The method's name, such as ``tmvi``."""
         return self._fitted.details.method
 
     @property
@@ -55,6 +58,7 @@ class Fit(Plots):
 
     @property
     def converged(self) -> bool:
+        """Whether the method met its test of convergence."""
         return self._fitted.details.converged
 
     @property
@@ -64,7 +68,7 @@ class Fit(Plots):
 
     @property
     def params(self) -> pd.Series:
-        """The linear coefficients in the user's units: posterior means, or estimates under ``mle``."""
+        """The linear coefficients in the user's units. Posterior means, or estimates under ``mle``."""
         return coefficients.estimates(self._fitted, [])["mean"].rename(None)
 
     @property
@@ -74,7 +78,7 @@ class Fit(Plots):
 
     @property
     def scales(self) -> pd.Series:
-        """The other parameters: ``sigma``, ``dispersion``, ``sd(group)`` and ordinal cutpoints."""
+        """The other parameters, which are ``sigma``, ``dispersion``, ``sd(group)`` and ordinal cutpoints."""
         return coefficients.scales(self._fitted)
 
     @cached_property
