@@ -85,8 +85,9 @@ def test_a_vignette_without_its_data_is_listed_as_not_run(tmp_path, monkeypatch)
         assert ("(not run)" in shown(page)) == needs_data
         assert ("{code-cell}" in shown(page)) != needs_data
 
-    ovarian = ROOT / "vignettes" / "ovarian.md"
-    (tmp_path / "tabular").mkdir()
-    (tmp_path / "tabular" / "ovarian.csv").touch()
-    assert shown(ovarian) == read(ovarian)
-    assert "(not run)" in shown(ovarian, quick=True)
+    for path in ("isic2020/ISIC_2020_Training_GroundTruth.csv", "ham10000/lesions.csv"):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).touch()
+    slow = ROOT / "vignettes" / "melanoma.md"
+    assert shown(slow) == read(slow)
+    assert "(not run)" in shown(slow, quick=True)
