@@ -85,8 +85,8 @@ SCENARIOS = {
     "easy": (patches, 500, ""),
     "hard": (stripes, 1000, ""),
     "hard-joint": (stripes, 1000, JOINT),
-    "overtrained": (patches, 500, ", epochs=80"),
-    "overtrained-joint": (patches, 500, ", epochs=80" + JOINT),
+    "overtrained": (patches, 500, ", epochs=50"),
+    "overtrained-joint": (patches, 500, ", epochs=50" + JOINT),
     "faint": (faint, 1000, ""),
     "faint-joint": (faint, 1000, JOINT),
     "dermoscopy": (dermoscopy, 1000, ""),
@@ -116,16 +116,16 @@ def main():
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=1000)
     asked = parser.parse_args()
-    print(
-        "scenario            runs  coverage  bias/SE  width ratio | with the trait: coverage  bias/SE | s/run"
-    )
+    print("scenario            runs  coverage  bias/SE  width ratio | given trait: coverage  bias/SE | s/run")
     for scenario in asked.scenarios:
         start = time.process_time()
         mean = pd.DataFrame([run(scenario, asked.first_seed + i) for i in range(asked.runs)]).mean()
+        seconds = (time.process_time() - start) / asked.runs
         print(
-            f"{scenario:18} {asked.runs:5} {mean['cnn covers']:9.3f} {mean['cnn error'] / mean['cnn se']:8.2f}"
-            f" {mean['cnn width'] / mean['trait width']:12.2f} | {mean['trait covers']:24.3f}"
-            f" {mean['trait error'] / mean['trait se']:8.2f} | {(time.process_time() - start) / asked.runs:5.1f}",
+            f"{scenario:18} {asked.runs:5} {mean['cnn covers']:9.3f}"
+            f" {mean['cnn error'] / mean['cnn se']:8.2f}"
+            f" {mean['cnn width'] / mean['trait width']:12.2f} | {mean['trait covers']:21.3f}"
+            f" {mean['trait error'] / mean['trait se']:8.2f} | {seconds:5.1f}",
             flush=True,
         )
 

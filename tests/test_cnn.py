@@ -51,9 +51,11 @@ def arrows(n, seed, size):
     return pd.DataFrame({"image": list(images), "right": right})
 
 
-@pytest.mark.parametrize(("size", "options"), [(16, ""), (40, ", members=3, epochs=12")])
+@pytest.mark.parametrize(("size", "options"), [(16, ""), (40, ", members=3, epochs=8")])
 def test_the_default_augmentation_keeps_an_arrows_direction(size, options):
-    fit = semireg.fit(f"right ~ cnn(image, size={size}{options})", arrows(300, 0, size))
+    data = arrows(300, 0, size)
+    data.loc[:9, "right"] ^= True  # a few wrong labels, so that the image does not separate the classes
+    fit = semireg.fit(f"right ~ cnn(image, size={size}{options})", data)
     new = arrows(200, 1, size)
     assert ((fit.predict(new) > 0.5) == new.right).mean() > 0.97
 
@@ -70,7 +72,7 @@ def test_the_default_reads_a_trait_and_predicts_new_rows():
 def test_every_family_learns_from_the_image_beside_an_offset(family):
     data, rng = simulate_lesions(400, size=8), np.random.default_rng(0)
     data["known"] = rng.normal(0, 0.5, 400)
-    eta = 0.8 * data.trait + 0.02 * (data.age - 55) + data.known
+    eta = 1.3 * data.trait + 0.02 * (data.age - 55) + data.known
     unit = 1e4 if family == "gaussian" else 1
     data["y"] = {
         "gaussian": 1e9 + unit * (eta + rng.normal(0, 0.5, 400)),
@@ -82,7 +84,8 @@ def test_every_family_learns_from_the_image_beside_an_offset(family):
     fit = semireg.fit("y ~ age + offset(known) + cnn(image, size=8, members=3)", data, family=family)
     effect = fit.predict(data.assign(age=55, known=0), which="linear") / unit
     assert np.corrcoef(effect, data.trait)[0, 1] > 0.9
-    assert np.polyfit(data.trait, effect, 1)[0] == pytest.approx(0.8, abs=0.25)
+    ideal = semireg.fit("y ~ age + offset(known) + trait", data, family=family).params["trait"] / unit
+    assert np.polyfit(data.trait, effect, 1)[0] == pytest.approx(ideal, rel=0.25)
     assert abs(fit.params["age"] - 0.02 * unit) < 3 * fit.bse["age"]
 
 

@@ -47,8 +47,10 @@ def own_net():
 def test_the_papers_net_has_its_419489_parameters_and_fits(lesions):
     net = networks.Network(backbones.encoder("kovylov2021", 128), 128, 1)
     assert sum(weight.numel() for weight in net.parameters()) == 419_489
-    fit = semireg.fit("malignant ~ cnn(image, backbone='kovylov2021', size=32, epochs=1, members=1)", lesions)
-    assert fit.predict(lesions).std() > 0
+    fit = semireg.fit(
+        "malignant ~ age + cnn(image, backbone='kovylov2021', size=32, epochs=1, members=1)", lesions
+    )
+    assert fit.predict(lesions.assign(age=55)).std() > 0
 
 
 @pytest.mark.parametrize("size", [4, 5, 16, 33, 100, 224, 1024])
@@ -107,8 +109,8 @@ def test_the_callers_module_is_left_alone_and_asked_for_on_load(lesions, tmp_pat
 def test_frozen_features_are_computed_once_and_carry_the_signal():
     data, net, counts = simulate_lesions(400, size=8), own_net(), []
     net.register_forward_hook(lambda module, _, output: counts.append((len(output), module.training)))
-    fit = semireg.fit("malignant ~ age + cnn(image, size=8, backbone=net, frozen=True)", data)
-    assert sum(rows for rows, _ in counts) == 400 + 2  # two blank images try the module out
+    fit = semireg.fit("trait ~ age + cnn(image, size=8, backbone=net, frozen=True)", data, family="gaussian")
+    assert sum(rows for rows, _ in counts) == 400 + 3  # three blank images try the module out
     assert not any(training for _, training in counts)
     assert np.corrcoef(fit.predict(data.assign(age=55), which="linear"), data.trait)[0, 1] > 0.9
 

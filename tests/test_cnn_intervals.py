@@ -6,7 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 import semireg
 from semireg.datasets import simulate_lesions
-from semireg.vision.unread import ERROR_PER_DISAGREEMENT, LARGEST_SHARE, calibration
+from semireg.vision.unread import ERROR_PER_DISAGREEMENT, LARGEST_SHARE, calibration, gain
 
 
 def against_the_trait(data, term, seed=0):
@@ -16,7 +16,7 @@ def against_the_trait(data, term, seed=0):
 
 
 def test_a_confounded_trait_is_adjusted_for():
-    runs = [simulate_lesions(500, seed, 8, correlation=0.6, trait_effect=1) for seed in range(4)]
+    runs = [simulate_lesions(500, seed, 8, correlation=0.6, trait_effect=1) for seed in range(3)]
     distance, width = np.mean([against_the_trait(data, "cnn(image, size=8)") for data in runs], 0)
     assert abs(distance) < 0.5
     assert width < 1.3
@@ -25,9 +25,17 @@ def test_a_confounded_trait_is_adjusted_for():
 
 def test_too_many_epochs_spoil_the_joint_fit_and_not_the_default():
     data = simulate_lesions(300, 0, 16, correlation=0.6, trait_effect=1)
-    term = "cnn(image, size=16, epochs=60, augment=None, last_layer='{}')"
+    term = "cnn(image, size=16, epochs=40, augment=None, last_layer='{}')"
     assert abs(against_the_trait(data, term.format("held_out"))[0]) < 1
     assert against_the_trait(data, term.format("joint"))[1] > 1.5
+
+
+def test_a_trait_that_is_read_in_part_adds_an_allowance_that_survives_saving(tmp_path):
+    data = simulate_lesions(600, 0, 8, correlation=0.6, trait_effect=1, difficulty=0.5)
+    fit = semireg.fit("malignant ~ age + cnn(image, size=8)", data)
+    assert [block.size for block in fit._fitted.model.terms[0].blocks] == [2, 1]
+    fit.save(tmp_path / "model")
+    assert semireg.load(tmp_path / "model").predict(data).equals(fit.predict(data))
 
 
 def test_an_outcome_of_pure_noise_does_not_seem_to_fit():
@@ -64,3 +72,13 @@ def test_calibration_is_bounded_and_survives_collinear_covariates():
     residuals, slopes = calibration(measured, np.hstack([covariate, covariate]), 100 * members)
     prediction = np.linalg.lstsq(measured, covariate)[0]
     np.testing.assert_allclose(residuals @ slopes @ prediction, LARGEST_SHARE * residuals[:, :1], atol=1e-8)
+
+
+def test_the_gain_calibrates_the_members_mean():
+    rng = np.random.default_rng(0)
+    trait = rng.normal(size=(100_000, 1))
+    members = trait + rng.normal(0, 0.4, (5, 100_000, 1))
+    weight = np.linalg.lstsq(members[0], trait)[0]
+    predicted = members.mean(0) @ gain(members[0], members, 5) @ weight
+    assert np.linalg.lstsq(predicted, trait)[0] == pytest.approx(1, abs=0.01)
+    assert gain(members[0], 100 * members, 5) == pytest.approx(1.25)

@@ -23,7 +23,7 @@ from semireg.vision.ensemble import Ensemble
 from semireg.vision.novelty import ImageProfile
 from semireg.vision.options import Options
 from semireg.vision.reading import Images, read_images
-from semireg.vision.unread import calibration
+from semireg.vision.unread import calibration, gain
 
 if TYPE_CHECKING:
     from semireg.vision.inference import Committee
@@ -126,18 +126,19 @@ class _Learner:
             self.plan, self.images, task, study.groups, study.seed, device, study.progress, study.n_jobs
         )
         if mode == "held_out":
-            ensemble, values = last_layer.held_out(members)
+            residuals = task.family.score(task.y[:, None], task.offset[:, None], task.aux[:, None]).eta
+            ensemble, values = last_layer.held_out(members, residuals[:, 0])
         else:
             ensemble, values = last_layer.joint(members, JOINT_COMPONENTS if mode == "joint" else 0, device)
         blocks: tuple[Block, ...] = (Block(self.label, values.shape[1], PRIOR_SD * regression.unit),)
+        part, kept = Columns(values), self.plan.members
         if mode == "fixed":
             part, blocks = Columns(values[:, 1:], regression.unit * values[:, 0]), ()
-        elif task.targets.size:
+        elif mode == "held_out":
             repeated = last_layer.repeated(ensemble, members.inputs, device)
-            part, blocks = _corrected(regression, blocks[0], values, task.targets, repeated)
-        else:
-            part = Columns(values)
-        kept = self.plan.members
+            ensemble = last_layer.mixed(ensemble, gain(values, repeated, kept))
+            if task.targets.size:
+                part, blocks = _corrected(regression, blocks[0], values, task.targets, repeated)
         term = CNN(
             label=self.label,
             column=self.column,

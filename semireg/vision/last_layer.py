@@ -18,15 +18,18 @@ from semireg.vision.members import Members
 MOST_COVARIATES = 24
 
 
-def held_out(members: Members) -> tuple[Ensemble, Array]:
-    """The score and the predicted covariates; of very many, the combinations that images show best."""
-    ensemble, outputs = members.ensemble, members.held_out
+def held_out(members: Members, residuals: Array) -> tuple[Ensemble, Array]:
+    """The score and the predicted covariates; of very many, the combinations that images show best.
+
+    ``residuals`` are the outcome's, from the fit without the image.
+    """
+    outputs = members.held_out
+    mixing = np.eye(outputs.shape[1])[:, : 1 + MOST_COVARIATES]
     if outputs.shape[1] > 1 + MOST_COVARIATES:
-        mixing = np.eye(outputs.shape[1], 1 + MOST_COVARIATES)
         mixing[1:, 1:] = _components(outputs[:, 1:])[2][:MOST_COVARIATES].T
-        heads = [(w["weight"] @ mixing, w["bias"] @ mixing) for w in ensemble.members]
-        ensemble, outputs = _with_heads(ensemble, heads), outputs @ mixing
-    return _centred(ensemble, outputs)
+    # On noise, held-out scores tend to run against the outcome. A negative weight would make that a fit.
+    mixing[0, 0] = outputs[:, 0] @ (residuals - residuals.mean()) > 0
+    return _centred(mixed(members.ensemble, mixing), outputs @ mixing)
 
 
 def joint(members: Members, components: int, device: torch.device) -> tuple[Ensemble, Array]:
@@ -46,6 +49,11 @@ def joint(members: Members, components: int, device: torch.device) -> tuple[Ense
         ]
         ensemble = _with_heads(ensemble, heads)
     return _centred(ensemble, _outputs(ensemble, members.inputs, device).mean(0))
+
+
+def mixed(ensemble: Ensemble, mixing: Array) -> Ensemble:
+    """The ensemble whose outputs are this one's times ``mixing``."""
+    return _with_heads(ensemble, [(w["weight"] @ mixing, w["bias"] @ mixing) for w in ensemble.members])
 
 
 def repeated(ensemble: Ensemble, inputs: Any, device: torch.device) -> Array:

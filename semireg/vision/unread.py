@@ -16,6 +16,7 @@ ERROR_PER_DISAGREEMENT = 2.5
 # At most this share of a covariate's unpredicted variance is put down to the nets' error. At 1 the
 # columns would be collinear with it.
 LARGEST_SHARE = 0.5
+LARGEST_NOISE = 0.2  # as a share of a column's variance; it bounds the gain at 1.25
 
 
 def calibration(columns: Array, covariates: Array, members: Array) -> tuple[Array, Array]:
@@ -26,10 +27,7 @@ def calibration(columns: Array, covariates: Array, members: Array) -> tuple[Arra
     """
     prediction = np.linalg.lstsq(columns, covariates, rcond=1e-6)[0]
     residuals = covariates - columns @ prediction
-    spread = members - members.mean(0)
-    spread = (spread - spread.mean(1, keepdims=True)).reshape(-1, columns.shape[1])
-    error = ERROR_PER_DISAGREEMENT * spread.T @ spread / ((len(members) - 1) * members.shape[1])
-
+    error = ERROR_PER_DISAGREEMENT * _disagreement(members)
     # A column cannot hold more error than it has variance. With useless images, members differ by more.
     error = _limit(error, columns) @ error
     # Slopes on the residuals, shrunk where they would take more than the largest share.
@@ -40,13 +38,31 @@ def calibration(columns: Array, covariates: Array, members: Array) -> tuple[Arra
     ) @ shared
 
 
+def gain(columns: Array, members: Array, kept: int) -> Array:
+    """The matrix that fits the mean of ``kept`` members to weights that were fitted on single readings.
+
+    A single reading's noise attenuates the weights. The mean has less of it, so without this factor
+    predictions for new rows would be too timid.
+    """
+    noise = (1 - 1 / kept) * _disagreement(members)
+    noise = _limit(noise / LARGEST_NOISE, columns) @ noise
+    whitening = _whitening(columns)
+    return np.linalg.inv(np.eye(len(noise)) - whitening @ whitening.T @ noise)
+
+
+def _disagreement(members: Array) -> Array:
+    spread = members - members.mean(0)
+    spread = (spread - spread.mean(1, keepdims=True)).reshape(-1, members.shape[2])
+    return spread.T @ spread / ((len(members) - 1) * members.shape[1])
+
+
 def _whitening(values: Array) -> Array:
     variances, axes = np.linalg.eigh(values.T @ values / len(values))
     return axes[:, variances > 1e-10] / np.sqrt(variances[variances > 1e-10])
 
 
 def _limit(covariance: Array, values: Array) -> Array:
-    """The matrix that, applied from the left, cuts ``covariance`` down to that of ``values`` where it is larger."""
+    """The left factor that cuts ``covariance`` down to that of ``values`` wherever it is larger."""
     whitening = _whitening(values)
     ratios, directions = np.linalg.eigh(whitening.T @ covariance @ whitening)
     return np.linalg.pinv(whitening.T) @ (directions / ratios.clip(1)) @ directions.T @ whitening.T
