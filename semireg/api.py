@@ -8,10 +8,11 @@ from typing import Any
 from semireg.arrays import torch_device
 from semireg.errors import SemiregError, check_choice, check_count, check_flag, warn
 from semireg.families import FAMILIES
-from semireg.fitting import Options, fit_model
+from semireg.fitting import fit_model
 from semireg.language.formula import Formula, read_formula
 from semireg.methods import METHODS
 from semireg.methods.base import Method, Run
+from semireg.problem import read_problem
 from semireg.report import storage
 from semireg.result import Fit
 from semireg.rows import MISSING
@@ -65,10 +66,10 @@ def fit(
     if device is not None and str(device) != "cpu":
         torch_device(device)
     source = Source(data)
-    options = Options(resolve_method(method), FAMILIES[family], event, prior, groups, missing)
-    fitted, training = fit_model(
-        parse(formula, source, groups), source, options, Run(int(seed), device, progress, n_jobs)
-    )
+    settings, parsed = resolve_method(method), parse(formula, source, groups)
+    problem = read_problem(parsed, source, FAMILIES[family], event, groups, missing)
+    run = Run(int(seed), device, progress, n_jobs)
+    fitted, training = fit_model(parsed, problem, settings, prior, groups, run)
     for message in fitted.details.warnings:
         warn(message)
     return Fit(fitted, training)

@@ -54,3 +54,7 @@ def choose_rows(source: Source, predictors: dict[str, str], others: dict[str, st
 
 def counts(by_column: dict[str, int]) -> str:
     return listing((f"{name} {count:,}" for name, count in by_column.items()), 20)
+
+
+def dropped_rows(used: int, total: int, by_column: dict[str, int]) -> str:
+    return f"dropped {total - used:,} of {total:,} rows with missing values ({counts(by_column)})."

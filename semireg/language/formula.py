@@ -57,6 +57,10 @@ class Formula:
                 roles[name] = role if roles.get(name, role) == role else "discrete"
         return roles
 
+    def calls_to(self, *functions: str) -> list[Call]:
+        """The calls to these functions, in the order of the functions."""
+        return [call for function in functions for call in self.calls if call.function == function]
+
     def grouping(self) -> list[str]:
         """The columns of the random intercepts."""
         calls = [call for call in self.calls if call.function == "|"]

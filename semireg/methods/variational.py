@@ -86,7 +86,7 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
         diagnostics |= {"khat": khat, "importance_efficiency": efficiency}
         if not _is_poor(khat, efficiency) and efficiency * CORRECTING > DRAWS / 2:
-            theta, log_sds = space.unpack(flow.transform(z[_resample(log_weights, z, run.seed)]))[:2]
+            theta, log_sds = space.unpack(flow.transform(z[_resample(log_weights, run.seed)]))[:2]
             posterior = Posterior.from_draws(theta, laplace.block_sds(log_sds))
             diagnostics["resampled_from"] = CORRECTING
     warnings: tuple[str, ...] = ()
@@ -119,11 +119,15 @@ def _efficiency(log_weights: Array) -> float:
     return float(1 / (len(weights) * weights @ weights))
 
 
-def _resample(log_weights: Array, z: Array, seed: int) -> Array:
-    """Systematic resampling in order of distance, so that the tails get exactly their share."""
-    order = np.argsort((z**2).sum(1), kind="stable")
-    picked = np.searchsorted(np.cumsum(softmax(log_weights[order])), (np.arange(DRAWS) + 0.5) / DRAWS)
-    return np.random.default_rng(seed).permutation(order[picked])
+def _resample(log_weights: Array, seed: int) -> Array:
+    """About ``DRAWS`` places, each taken as often as its weight says, rounded at random.
+
+    Each is rounded alone, so a change in the last digits of the data changes no pick.
+    """
+    rng = np.random.default_rng(seed)
+    times = (DRAWS * softmax(log_weights) + rng.random(len(log_weights))).astype(int)
+    picked = rng.permutation(np.repeat(np.arange(len(times)), times))
+    return picked[: len(picked) // 4 * 4]  # to_arviz deals them into four chains
 
 
 def _placed(likelihood: Thinned, device: Any, work: int) -> Thinned:

@@ -18,7 +18,7 @@ from semireg.numerics.quadrature import hermite
 from semireg.report import novelty
 from semireg.report.details import Fitted
 from semireg.report.prediction import Request, batches, summarise
-from semireg.rows import counts
+from semireg.rows import counts, dropped_rows
 from semireg.schema import read_columns, read_new
 from semireg.source import Source
 from semireg.table import Table, is_missing
@@ -90,11 +90,12 @@ def complete_rows(columns: list[tuple[str, Any]], size: int) -> Array:
     for name, values in columns:
         gaps[name] = gaps.get(name, False) | is_missing(values)
     used = ~np.logical_or.reduce([np.zeros(size, bool), *gaps.values()])
-    found = counts({name: int(gap.sum()) for name, gap in gaps.items() if gap.any()})
+    found = {name: int(gap.sum()) for name, gap in gaps.items() if gap.any()}
     if not used.any():
-        raise SemiregError("the data have no complete row." + (f" Missing values: {found}." if found else ""))
+        reason = f" Missing values: {counts(found)}." if found else ""
+        raise SemiregError(f"the data have no complete row.{reason}")
     if not used.all():
-        warn(f"dropped {size - used.sum():,} of {size:,} rows with missing values ({found}).")
+        warn(dropped_rows(int(used.sum()), size, found))
     return used
 
 

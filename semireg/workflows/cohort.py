@@ -11,18 +11,15 @@ from semireg import api
 from semireg.arrays import Array, torch_device
 from semireg.errors import SemiregError, check_choice, check_count, gathered_warnings, suggestion, warn
 from semireg.families import FAMILIES, Family
-from semireg.fitting import read_sample
 from semireg.language.formula import Formula
-from semireg.model import outcome_table
+from semireg.problem import read_problem, read_sample
 from semireg.report.held_out import HeldOut, cut_off, score_rows
 from semireg.result import Fit
-from semireg.rows import MISSING, counts
+from semireg.rows import MISSING, dropped_rows
 from semireg.schema import read_columns, read_new
 from semireg.source import Source
 from semireg.table import Levels, Table
 from semireg.terms import LEARNERS
-from semireg.terms.intercepts import Intercepts, group_levels
-from semireg.terms.linear import learn_linear
 from semireg.vision.sharing import Features, sharing
 
 
@@ -71,37 +68,28 @@ def read_cohort(
 ) -> tuple[Cohort, Table]:
     """Also returns the rows as a fit to all of them would see them."""
     options: dict[str, Any] = _fit_options(given) | {"groups": groups, "progress": False, "n_jobs": 1}
-    sample = read_sample(formula, source, groups, options["missing"])
-    table, label = sample.table, formula.outcome.label
-    observed = outcome_table(formula.outcome.freeze(table), table)
-    if getattr(observed.columns[label], "ndim", 1) > 1:
-        raise SemiregError(f"the outcome {label} must be one column.")
-    if formula.outcome.freeze(table).source != formula.outcome.source:
+    kind = FAMILIES[options["family"]]
+    problem = read_problem(formula, source, kind, options["event"], groups, options["missing"])
+    sample, table = problem.sample, problem.sample.table
+    if problem.outcome.source != formula.outcome.source:
         raise SemiregError(
-            f"the outcome {label} depends on all rows, so each split would model a different one. "
-            "Compute it as a column first."
+            f"the outcome {formula.outcome.label} depends on all rows, so each split would model a different "
+            "one. Compute it as a column first."
         )
-    family = FAMILIES[options["family"]].learn(observed, label, options["event"])
-
-    learn_linear(formula.linear, table, needs_constant=False)  # for its errors
-
     roles = dict.fromkeys(table.columns, "group") | formula.outcome.outcome_roles
     whole = read_columns(source, roles | formula.roles())
     frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
     used = read_sample(formula, Source(frame), groups, options["missing"]).table.index.to_numpy()
     if sample.dropped:
-        lost = sample.total - table.size
-        warn(f"dropped {lost:,} of {sample.total:,} rows with missing values ({counts(sample.dropped)}).")
-    intercepts = Intercepts.read([call for call in formula.calls if call.function == "|"], table)
-    codes = intercepts.for_splits() if groups is None else group_levels(table, (groups,)).codes
-    y = family.encode(observed, label)
-    return Cohort(frame.iloc[used].set_axis(table.index), used, whole.index, family, y, codes, options), table
+        warn(dropped_rows(table.size, sample.total, sample.dropped))
+    frame = frame.iloc[used].set_axis(table.index)
+    return Cohort(frame, used, whole.index, problem.family, problem.y, problem.splits, options), table
 
 
 def prepared(cohort: Cohort, formula: Formula, table: Table, progress: bool) -> Cohort:
     """Check the terms on all rows, so that a bad image does not wait for its fold; run frozen backbones."""
     with gathered_warnings():  # each fit repeats them
-        learners = [LEARNERS[c.function](c, table, progress) for c in formula.calls if c.function in LEARNERS]
+        learners = [LEARNERS[c.function](c, table, progress) for c in formula.calls_to(*LEARNERS)]
     frozen = [learner for learner in learners if hasattr(learner, "plan") and learner.plan.options.frozen]
     return replace(
         cohort, features=tuple(_features(one, cohort.options["device"], progress) for one in frozen)
