@@ -1,0 +1,57 @@
+"""Models kept in ``saved/``, which every later version must open and predict from as they did.
+
+``python tests/saved_models.py`` adds those that are missing for the current format. It never replaces one.
+"""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import semireg
+from semireg.report.storage import FORMAT
+
+FOLDER = Path(__file__).with_name("saved")
+MODELS = {
+    "bernoulli": ("malignant ~ scale(age) * sex + C(site, Sum) + bs(size, df=4)", {"missing": "impute"}),
+    "ordinal": ("grade ~ poly(size, 2) + s(age, k=4, by=sex)", {"method": "gauss_vi"}),
+    "gaussian": ("thickness ~ sex + mlp(age, size, hidden=2)", {"method": "evidence_ard"}),
+    "poisson": ("visits ~ age + offset(np.log(years)) + (1 | patient) + (1 | centre)", {"method": "mle"}),
+    "negbinomial": ("visits ~ I(age > 50) + (1 | centre)", {"method": semireg.MCMC(2, 200)}),
+    "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
+}
+
+
+def new_rows():
+    """Written out, so that they do not depend on a random generator."""
+    pixels = np.arange(16 * 16 * 3).reshape(16, 16, 3)
+    return pd.DataFrame(
+        {
+            "age": [35.0, 55.0, 80.0],
+            "sex": ["female", "male", "male"],
+            "site": ["torso", "head", "torso"],
+            "size": [4.0, 6.5, 5.0],
+            "years": [1.0, 2.5, 4.0],
+            "patient": ["P001", "P002", "new"],
+            "centre": ["north", "east", "north"],
+            "image": [(100 + pixels * step % 90).astype(np.uint8) for step in (1, 7, 13)],
+        }
+    )
+
+
+def results(fit):
+    with warnings.catch_warnings(action="ignore", category=semireg.SemiregWarning):
+        found = [fit.predict(new_rows(), interval=True, conditional=own) for own in (False, True)]
+    return np.concatenate([np.ravel(part) for part in (*found, fit.params, fit.conf_int(), fit.scales)])
+
+
+if __name__ == "__main__":
+    for name, (formula, options) in MODELS.items():
+        path = FOLDER / f"{name}-format{FORMAT}.semireg"
+        if not path.exists():
+            lesions = semireg.datasets.simulate_lesions(400, size=16)
+            data = lesions if name == "cnn" else semireg.datasets.simulate_cohort(400)
+            fit = semireg.fit(formula, data, family="bernoulli" if name == "cnn" else name, **options)
+            fit.save(path, groups=True)
+            np.savetxt(path.with_suffix(".txt"), results(fit), "%.10g")
