@@ -114,11 +114,10 @@ def test_no_prior_hides_a_design_that_cannot_be_estimated(entry):
             entry(f"y ~ {right}", data)
 
 
-def test_selection_keeps_one_of_two_collinear_candidates_and_refuses_a_constant():
+def test_selection_refuses_one_value_in_two_units_and_a_constant():
     settings = {"sizes": [3], "hidden": [0], "restarts": 1, "folds": 2, "n_jobs": 1}
-    with pytest.warns(semireg.SemiregWarning, match=r"leaves out .*collinear"):
-        found = semireg.select_inputs("y ~ age + months + sex", DATA.assign(months=12 * DATA.age), **settings)
-    assert len({"age", "months"} & set(found.inputs)) == 1
+    with pytest.raises(SemiregError, match="age, months are collinear"):
+        semireg.select_inputs("y ~ age + months + sex", DATA.assign(months=12 * DATA.age), **settings)
     with pytest.raises(SemiregError, match=r"dose.* is constant"):
         semireg.select_inputs("y ~ age + dose", DATA.assign(dose=0.1), **settings)
 

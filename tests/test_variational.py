@@ -202,3 +202,12 @@ def test_a_thinned_likelihood_has_no_false_peak_far_away(seed):
     assert thinned.sample.size < laplace.likelihood.size
     far = laplace.mode + np.vstack([np.eye(size), -np.eye(size)]) * 30
     assert (thinned.values(far) < laplace.fit.value).all()
+
+
+def test_mean_field_warns_of_a_mild_loss_that_pareto_k_misses():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=5000)
+    with pytest.warns(semireg.SemiregWarning, match="approximation is poor.*meanfield=False"):
+        semireg.fit(
+            "y ~ x", {"x": x, "y": rng.logistic(size=5000) < 0.7 * x - 3.5}, semireg.TMVI(meanfield=True)
+        )

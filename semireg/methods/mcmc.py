@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -61,14 +62,15 @@ class MCMC(Method):
             *[f"{divergences} transition(s) diverged"] * (divergences > 0),
         ]
         advice = "Intervals may be wrong: take more draws, as in MCMC(draws=4000), or simplify the model."
-        warnings = (f"MCMC is unreliable here: {'; '.join(problems)}. {advice}",) if problems else ()
+        said = (f"MCMC is unreliable here: {'; '.join(problems)}. {advice}",) if problems else ()
         posterior = Posterior.from_draws(theta, laplace.block_sds(log_sds), int(self.chains))
         return Solution(
-            posterior, {"rhat": rhat, "ess": ess, "divergences": divergences}, bool(mixed), warnings, sampler
+            posterior, {"rhat": rhat, "ess": ess, "divergences": divergences}, bool(mixed), said, sampler
         )
 
     def _sample(self, data: dict[str, Any], run: Run) -> tuple[Array, dict[str, Array]]:
-        from cmdstanpy import CmdStanModel
+        with warnings.catch_warnings(action="ignore"):  # its tqdm warns in notebooks that lack widgets
+            from cmdstanpy import CmdStanModel
 
         # Without learnt scales the coordinates need no tuning, and warm-up only finds the step size.
         plain = not (data["n_scales"] or data["n_groups"])

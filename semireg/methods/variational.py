@@ -96,7 +96,18 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
             f"the variational approximation is poor (Pareto k = {khat:.2f}, above 0.7), so intervals may be "
             f"too narrow. Use {remedy}.",
         )
+    elif meanfield and (ratio := _narrowest(posterior, laplace)) < 0.9:
+        warnings = (
+            f"the mean-field approximation is poor: it ignores correlations, and an interval has {ratio:.0%} "
+            "of its proper width. Use meanfield=False.",
+        )
     return Solution(posterior, diagnostics, converged, warnings)
+
+
+def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
+    """The least ratio of a linear weight's SD to its SD with the correlations kept."""
+    linear = slice(len(laplace.regression.centre))
+    return float(np.sqrt(posterior.covariance.diagonal() / laplace.covariance.diagonal())[linear].min())
 
 
 def _is_poor(khat: float, efficiency: float) -> bool:

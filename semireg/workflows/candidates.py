@@ -76,6 +76,7 @@ class Candidates:
         A network can take them all, but the perceptron is refused collinear columns like any linear model.
         """
         coded = {n: Evaluated(Factor(self.inputs[n]), table).coded(True).columns(table) for n in order}
+        _refuse_twins(coded)
         found: list[str] = []
         for rows in (np.delete(np.arange(table.size), test) for test in tests):
             basis = np.empty((len(rows), 0))
@@ -101,3 +102,13 @@ def _typed(expression: Expression) -> str:
     if name is None or (name.isidentifier() and not keyword.iskeyword(name)):
         return expression.label
     return expression.source if "`" in name else f"`{name}`"
+
+
+def _refuse_twins(coded: dict[str, Array]) -> None:
+    """One measurement in two units is a slip, and which of the two was selected would be chance."""
+    names = [name for name, columns in coded.items() if columns.shape[1] == 1 and np.ptp(columns) > 0]
+    if len(names) > 1:
+        correlation = np.corrcoef([coded[name][:, 0] for name in names])
+        for first, second in np.argwhere(np.triu(np.abs(correlation) > 1 - 1e-10, 1)):
+            pair = sorted([names[first], names[second]])
+            raise SemiregError(f"the candidates {pair[0]}, {pair[1]} are collinear. Drop one of them.")
