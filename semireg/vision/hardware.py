@@ -66,7 +66,7 @@ def within_memory(work: Callable[[int], T], batch: int, least: int) -> T:
 
 def tensor(values: Array, device: torch.device) -> torch.Tensor:
     """``values`` on the device. Torch refuses read-only arrays, which memory maps are."""
-    return torch.from_numpy(np.require(values, requirements="CWE")).to(device)
+    return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(device)
 
 
 def feeder(inputs: Any, device: torch.device) -> Callable[[Array], torch.Tensor]:

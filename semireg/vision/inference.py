@@ -72,7 +72,7 @@ class Committee:
         try:
             with seeded(0), torch.inference_mode(False):
                 self.front = nn.Identity() if shared is None else restore(encoder, shared)
-                self.members = [restore(partial(member, weights), weights) for weights in ensemble.members]
+                self.members: list[Any] = [restore(partial(member, w), w) for w in ensemble.members]
                 self._outputs(torch.zeros(1, size, size, 3, device=device))  # does each head fit its body?
         except (SemiregError, torch.OutOfMemoryError):
             raise
