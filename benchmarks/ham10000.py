@@ -45,7 +45,7 @@ def main(names):
         print(
             f"{name}: AUC {roc_auc_score(test.malignant, logit):.4f},",
             f"log score {log_expit(logit * (2 * test.malignant - 1)).mean():.4f},",
-            f"calibration slope {slope:.2f},",
+            f"calibration slope {slope:.3f},",
             "odds ratio for 10 years {:.2f} [{:.2f}, {:.2f}],".format(*ratio),
             f"{seconds:.0f} s against {paper:.0f} s for the paper's recipe (1/{paper / seconds:.0f})",
             flush=True,
