@@ -1,4 +1,4 @@
-"""A small, seeded form of benchmarks/coverage.py, and the parts of the construction on their own."""
+"""A small, seeded form of benchmarks/coverage_images.py, and the parts of the construction on their own."""
 
 import numpy as np
 import pytest

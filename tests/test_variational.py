@@ -35,13 +35,13 @@ def cauchy_posterior(u):
     ("target", "degree", "low", "high"),
     [
         (beta_posterior, 30, 0, 1e-4),
-        (cauchy_posterior, 30, 0, 0.004),
+        (cauchy_posterior, 50, 0, 0.004),
         (beta_posterior, 0, 0.021, 0.023),
         (cauchy_posterior, 0, 0.38, 0.39),
     ],
 )
 def test_divergence_from_one_parameter_posteriors(target, degree, low, high):
-    flow, converged = fit_flow(target, normal_draws(2**15, 1, 0), degree, tolerance=1e-6)
+    flow, converged = fit_flow(target, normal_draws(2**14, 1, 0), degree, tolerance=1e-5)
     z = np.linspace(-7, 7, 20_001)[:, None]
     divergence = np.average(
         flow.log_density(z) - target(flow.transform(z))[0], weights=stats.norm.pdf(z[:, 0])

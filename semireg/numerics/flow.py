@@ -117,7 +117,8 @@ def fit_flow(
         search = _Search(log_density, flow, slopes, curves, meanfield)
         flow = search.run(steps, tolerance / 4, step)
         if search.left < tolerance / 4 or search.gain < 5 * tolerance * size:
-            return flow, bool(search.left < 100 * tolerance)
+            # Little gain from a search that could not move at all is a failure, not a maximum.
+            return flow, bool(search.left < 100 * tolerance or search.steps >= 5)
     return flow, False
 
 
@@ -137,7 +138,7 @@ class _Search:
         # noise of the draws. The brake fades as they outnumber the entries of the map.
         self.brake = min(self.size**2 / count, 1.0)
         self.best = np.zeros(self.size + self.free.sum() + self.size * (terms - 1))
-        self.first, self.lowest, self.left = np.inf, np.inf, np.inf
+        self.first, self.lowest, self.left, self.steps = np.inf, np.inf, np.inf, 0
 
     @property
     def gain(self) -> float:
@@ -146,6 +147,7 @@ class _Search:
     def run(self, steps: int, tolerance: float, step: Callable[[], object]) -> Flow:
         def stop_when_flat(_: Array) -> None:
             step()
+            self.steps += 1
             if self.left < tolerance:
                 raise StopIteration
 

@@ -1,6 +1,6 @@
 """How often the 95% interval for age covers its true coefficient, beside a cnn() term.
 
-    python benchmarks/coverage.py [--runs 200] [--first-seed 1000] [SCENARIO ...]
+    python benchmarks/coverage_images.py [--runs 200] [--first-seed 1000] [SCENARIO ...]
 
 "dermoscopy" needs SEMIREG_DATA. Seeds below 1000 were used while designing the method.
 """
