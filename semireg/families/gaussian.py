@@ -24,7 +24,7 @@ class Gaussian(Family):
     least_squares: ClassVar[bool] = True
 
     def encode(self, table: Table, column: str) -> Array:
-        return numbers_in(table, column)
+        return numbers_in(table, column).copy()  # under pandas 2 it may be the caller's own array
 
     def score(self, y: Tensor, eta: Tensor, aux: Tensor) -> Score:
         residual = y - eta
