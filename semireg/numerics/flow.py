@@ -59,14 +59,27 @@ def _tables(degree: int) -> tuple[Array, Array, Array]:
     return slopes, curves, directions - total @ directions / total.sum()
 
 
-def _interpolate(table: Array, z: Array) -> Array:
-    """Rows of ``table`` at the points ``z``. Within the grid's step, the curves are straight to 1e-5."""
+def _locate(z: Array) -> tuple[Array, Array]:
+    """The grid point below each ``z``, and the share of a step beyond it. A step is straight to 1e-5."""
     position = (z - _GRID[0]) / (_GRID[1] - _GRID[0])
     left = position.astype(np.intp).clip(0, len(_GRID) - 2)
-    if table.ndim == 2 and z.ndim == 2:  # one curve for each coordinate
-        below, above = (np.take_along_axis(table, rows, axis=0) for rows in (left, left + 1))
-        return below + (above - below) * (position - left)
-    return table[left, 0] + (table[left + 1, 0] - table[left, 0]) * (position - left)[..., None]
+    return left, position - left
+
+
+def _each_curve(table: Array, z: Array) -> Array:
+    """Column ``j`` of the (grid, size) table at the points ``z[:, j]``."""
+    left, share = _locate(z)
+    place = left * table.shape[1] + np.arange(table.shape[1])
+    return table.take(place) + np.diff(table, axis=0).take(place) * share
+
+
+def _every_curve(table: Array, z: Array) -> Array:
+    """All columns of the table at each point: (*z.shape, columns)."""
+    left, share = _locate(z)
+    result = np.diff(table, axis=0).take(left, axis=0)
+    result *= share[..., None]
+    result += table.take(left, axis=0)
+    return result
 
 
 @dataclass(frozen=True)
@@ -82,18 +95,19 @@ class Flow:
         return slopes @ np.exp(self.phi.T), curves @ np.exp(self.phi.T)
 
     def transform(self, z: Array) -> Array:
-        return self.shift + _interpolate(self._on_grid()[1], z) @ self.mixing.T
+        return self.shift + _each_curve(self._on_grid()[1], z) @ self.mixing.T
 
     def log_density(self, z: Array) -> Array:
         """The log density of ``transform(z)``."""
-        stretch = np.log(_interpolate(self._on_grid()[0], z)).sum(1) + np.linalg.slogdet(self.mixing)[1]
+        stretch = np.log(_each_curve(self._on_grid()[0], z)).sum(1) + np.linalg.slogdet(self.mixing)[1]
         return -(z**2 + np.log(2 * np.pi)).sum(1) / 2 - stretch
 
     def sources(self) -> tuple[Array, Array, Array]:
         """``u`` as a mix of independent variables of variance 1: the mix, their skewness and kurtosis."""
         curves = self._on_grid()[1]
         sd = np.sqrt(_MASS @ curves**2)
-        return self.mixing * sd, _MASS @ (curves / sd) ** 3, _MASS @ (curves / sd) ** 4 - 3
+        squares = (curves / sd) ** 2  # higher powers are far slower than products
+        return self.mixing * sd, _MASS @ (squares * curves) / sd, _MASS @ squares**2 - 3
 
 
 def fit_flow(
@@ -111,7 +125,7 @@ def fit_flow(
     """
     size = z.shape[1]
     flow = Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
-    slopes, curves = (_interpolate(table[:, None], z.T) for table in _tables(degree)[:2])
+    slopes, curves = (_every_curve(table, z.T) for table in _tables(degree)[:2])
     for steps in (10, *[25] * 10, *[100] * 10):
         # Each round works in the coordinates of the fit so far, where the problem is well scaled again.
         search = _Search(log_density, flow, slopes, curves, meanfield)
