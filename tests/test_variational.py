@@ -211,3 +211,13 @@ def test_mean_field_warns_of_a_mild_loss_that_pareto_k_misses():
         semireg.fit(
             "y ~ x", {"x": x, "y": rng.logistic(size=5000) < 0.7 * x - 3.5}, semireg.TMVI(meanfield=True)
         )
+
+
+def test_the_default_prior_leaves_the_reference_level_as_free_as_any_other():
+    rng = np.random.default_rng(0)
+    group = np.arange(2400) % 60
+    data = {"g": group, "y": rng.logistic(size=2400) < 1.5 * (group == 0)}
+    first, other = (semireg.fit(f"y ~ C(g, Treatment({level}))", data, "gauss_vi") for level in (0, 7))
+    plain, new = semireg.fit("y ~ C(g)", data, "mle"), {"g": [0, 7]}
+    assert_allclose(first.predict(new, interval=True), other.predict(new, interval=True), atol=0.005)
+    assert (first.bse / plain.bse).min() > 0.93

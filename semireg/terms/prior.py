@@ -11,6 +11,7 @@ from semireg.arrays import Array
 from semireg.errors import SemiregError, listing, suggestion
 from semireg.families import Family
 from semireg.numerics.regression import Block, Regression
+from semireg.numerics.sampling import matrix_power
 from semireg.terms.linear import Linear
 
 SLOPE_SD = 2.5
@@ -73,11 +74,28 @@ def linear_regression(
             if is_constant and family.link == "logit":
                 centre[columns] = -offset.mean()
             continue
+        if (
+            default == "weak"
+            and _is_against_reference(linear, columns)
+            and not stated.keys() & {linear.names[j] for j in columns}
+        ):
+            # Independent priors on many contrasts would together pin the reference level to the others' mean.
+            # This gives every pair of levels the same prior, whichever is the reference.
+            mixing[np.ix_(columns, columns)] = matrix_power((np.eye(len(columns)) + 1) / 2, -0.5)
         for j in columns:
             if normal := stated.get(linear.names[j]):
                 mixing[j], centre[j] = linear.to_user[j], normal.mean
             blocks.append(Block(linear.names[j], 1, float(normal.sd if normal else scale)))
     return Regression(family, y, design, offset, tuple(blocks), mixing, centre, start, unit)
+
+
+def _is_against_reference(linear: Linear, columns: list[int]) -> bool:
+    """Whether these columns are one factor's indicators for all levels but one."""
+    factors = linear.owners[columns[0]].factors
+    coding = factors[0].coding if len(factors) == 1 else None
+    if coding is None or coding.shape != (len(columns) + 1, len(columns)):
+        return False
+    return np.array_equal(coding[coding.any(1)], np.eye(len(columns)))
 
 
 def describe_priors(regression: Regression, linear: Linear, stated: dict[str, Normal], default: str) -> str:
