@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.linalg import eigvalsh
 from scipy.special import softmax
 
 from semireg.arrays import Array, chunks, torch_device
@@ -98,16 +99,16 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         )
     elif meanfield and (ratio := _narrowest(posterior, laplace)) < 0.9:
         warnings = (
-            f"the mean-field approximation is poor: it ignores correlations, and an interval has {ratio:.0%} "
-            "of its proper width. Use meanfield=False.",
+            "the mean-field approximation is poor: it ignores correlations, so intervals have as little as "
+            f"{ratio:.0%} of their proper width. Use meanfield=False.",
         )
     return Solution(posterior, diagnostics, converged, warnings)
 
 
 def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
-    """The least ratio of a linear weight's SD to its SD with the correlations kept."""
-    linear = slice(len(laplace.regression.centre))
-    return float(np.sqrt(posterior.covariance.diagonal() / laplace.covariance.diagonal())[linear].min())
+    """The least ratio of an SD to its value with the correlations kept, over all linear combinations."""
+    linear = (slice(len(laplace.regression.centre)),) * 2
+    return float(np.sqrt(eigvalsh(posterior.covariance[linear], laplace.covariance[linear])[0]))
 
 
 def _is_poor(khat: float, efficiency: float) -> bool:
