@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from semireg.arrays import torch_device
-from semireg.errors import SemiregError, check_choice, check_count, check_flag, warn
+from semireg.errors import check_choice, check_count, check_flag, warn
 from semireg.families import FAMILIES
 from semireg.fitting import fit_model
 from semireg.language.formula import Formula, read_formula
@@ -15,7 +15,7 @@ from semireg.methods.base import Method, Run
 from semireg.problem import read_problem
 from semireg.report import storage
 from semireg.result import Fit
-from semireg.rows import MISSING
+from semireg.rows import MISSING, check_groups
 from semireg.source import Source
 
 
@@ -99,8 +99,7 @@ def parse(formula: str | Formula, source: Source, groups: str | None) -> Formula
 
     Workflows do this once and pass the result to ``fit``, also in other processes.
     """
-    if not (groups is None or isinstance(groups, str)):
-        raise SemiregError(f"groups must be the name of a column, not {type(groups).__name__}.")
+    check_groups(groups)
     if isinstance(formula, Formula):
         return formula
     frame = sys._getframe()

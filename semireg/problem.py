@@ -9,13 +9,11 @@ from semireg.families import Family
 from semireg.language.expression import Expression
 from semireg.language.formula import Formula
 from semireg.model import outcome_table
-from semireg.rows import Sample, choose_rows, dropped_rows
+from semireg.rows import FEW_GROUPS, Sample, check_groups, choose_rows, dropped_rows
 from semireg.source import Source
 from semireg.table import Table
 from semireg.terms.intercepts import Intercepts, group_levels, nested
 from semireg.terms.linear import Linear, learn_linear
-
-FEW_CLUSTERS = 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Problem:
         sample, found = self.sample, []
         if sample.dropped:
             found.append(dropped_rows(sample.table.size, sample.total, sample.dropped))
-        if 0 < self.cluster_count < FEW_CLUSTERS:
+        if 0 < self.cluster_count < FEW_GROUPS:
             found.append(
                 f"cluster-robust intervals from only {self.cluster_count} groups are rough. "
                 "Prefer a random intercept, (1 | group)."
@@ -55,8 +53,7 @@ class Problem:
 
 def read_sample(formula: Formula, source: Source, groups: str | None, missing: str) -> Sample:
     """The rows that a fit would use."""
-    if groups in formula.outcome.columns:
-        raise SemiregError(f"groups={groups!r} is the outcome. Name the column that identifies the patient.")
+    check_groups(groups, formula.outcome.columns)
     grouping = dict.fromkeys([*formula.grouping(), *([groups] if groups is not None else [])], "group")
     return choose_rows(source, formula.roles(), formula.outcome.outcome_roles | grouping, missing)
 

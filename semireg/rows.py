@@ -1,5 +1,6 @@
 """Choose the one set of rows that every term is fitted on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from semireg.source import Source
 from semireg.table import Levels, Table, is_missing, which_rows
 
 MISSING = ("drop", "raise", "impute")
+FEW_GROUPS = 20  # with fewer, robust and bootstrap intervals are rough
 
 
 @dataclass(frozen=True)
@@ -58,3 +60,11 @@ def counts(by_column: dict[str, int]) -> str:
 
 def dropped_rows(used: int, total: int, by_column: dict[str, int]) -> str:
     return f"dropped {total - used:,} of {total:,} rows with missing values ({counts(by_column)})."
+
+
+def check_groups(groups: object, outcome: Collection[str] = ()) -> None:
+    """``groups=`` is None or names a column other than the ``outcome`` columns."""
+    if not (groups is None or isinstance(groups, str)):
+        raise SemiregError(f"groups must be the name of a column, not {type(groups).__name__}.")
+    if groups in outcome:
+        raise SemiregError(f"groups={groups!r} is the outcome. Name the column that identifies the patient.")

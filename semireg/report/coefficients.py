@@ -85,21 +85,17 @@ def scales(fitted: Fitted) -> pd.Series:
     return scale_draws(fitted, fitted.posterior.mean[None] if at_mode else None).mean().astype(float)
 
 
-def check_ratio(fitted: Fitted, wanted: str | None) -> str:
-    """The name of the family's ratio, which must be ``wanted`` if that is given."""
+def _check_ratio(fitted: Fitted, wanted: str) -> None:
     family = fitted.model.family
-    if family.ratio is None or wanted not in (None, family.ratio):
+    if family.ratio != wanted:
         instead = (
             f"{family.ratio}s()" if family.ratio else "params and conf_int(): its effects are differences"
         )
-        raise SemiregError(
-            f"family={family.name!r} has no {(wanted or 'ratio').replace('_', ' ')}s. Use {instead}."
-        )
-    return family.ratio
+        raise SemiregError(f"family={family.name!r} has no {wanted.replace('_', ' ')}s. Use {instead}.")
 
 
 def ratios(fitted: Fitted, name: str, alpha: float, per: Any, kind: str) -> pd.DataFrame:
-    check_ratio(fitted, name)
+    _check_ratio(fitted, name)
     check_choice("kind", kind, ("eti", "hdi"))
     low, high = limits(alpha)
     linear = fitted.model.linear

@@ -12,9 +12,9 @@ from semireg.errors import SemiregError, check_count, warn
 from semireg.report.coefficients import limits
 from semireg.report.held_out import HeldOut
 from semireg.report.metrics import Metric, metrics, wilson
+from semireg.rows import FEW_GROUPS
 
 REPLICATES = 2000
-FEW_GROUPS = 20
 FEW_EVENTS = 5
 _COLUMNS = ["estimate", "lower", "upper"]
 

@@ -18,7 +18,7 @@ from semireg.numerics.quadrature import hermite
 from semireg.report import novelty
 from semireg.report.details import Fitted
 from semireg.report.prediction import Request, batches, summarise
-from semireg.rows import counts, dropped_rows
+from semireg.rows import check_groups, counts, dropped_rows
 from semireg.schema import read_columns, read_new
 from semireg.source import Source
 from semireg.table import Table, is_missing
@@ -72,11 +72,10 @@ def cut_off(y: Array, risk: Array, sensitivity: float) -> float:
 
 def read(fits: Sequence[Fitted], data: Any, groups: str | None = None) -> tuple[list[HeldOut], Array | None]:
     """Each model's predictions for the rows that all can score, and those rows' group codes."""
-    if not (groups is None or isinstance(groups, str)):
-        raise SemiregError(f"groups must be the name of a column, not {type(groups).__name__}.")
+    check_groups(groups, fits[0].model.outcome.columns)
     outcomes = [fitted.model.read_outcome(data) for fitted in fits]
     tables = [read_new(fitted.model.variables, data) for fitted in fits]
-    _check_same_outcome(fits, outcomes, groups)
+    _check_same_outcome(fits, outcomes)
     clusters: Any = None if groups is None else read_columns(Source(data), {groups: "group"}).columns[groups]
     columns = [(fits[0].model.outcome.label, outcomes[0]), *(c for t in tables for c in t.columns.items())]
     used = complete_rows([*columns, *([] if groups is None else [(groups, clusters)])], len(outcomes[0]))
@@ -99,15 +98,13 @@ def complete_rows(columns: list[tuple[str, Any]], size: int) -> Array:
     return used
 
 
-def _check_same_outcome(fits: Sequence[Fitted], outcomes: list[Array], groups: str | None) -> None:
+def _check_same_outcome(fits: Sequence[Fitted], outcomes: list[Array]) -> None:
     def kind(family: Family) -> tuple[str, int]:
         return family.link, family.classes
 
     def described(fitted: Fitted) -> str:
         return f"{fitted.model.family.describe(fitted.model.outcome.label)} ({fitted.model.family.name})"
 
-    if groups in fits[0].model.outcome.columns:
-        raise SemiregError(f"groups={groups!r} is the outcome. Name the column that identifies the patient.")
     for fitted, y in zip(fits[1:], outcomes[1:], strict=True):
         if kind(fitted.model.family) != kind(fits[0].model.family) or not np.array_equal(
             y, outcomes[0], True
