@@ -60,6 +60,8 @@ def numbers_of(names: tuple[str, ...]) -> Array:
 def to_levels(name: str, column: pd.Series) -> Levels:
     """The column's distinct values: in a Categorical's own order, else by size, else alphabetical."""
     declared = isinstance(column.dtype, pd.CategoricalDtype)
+    if isinstance(column.dtype, np.dtype) and not column.dtype.isnative:  # pandas cannot hash those
+        column = column.astype(column.dtype.newbyteorder())
     try:
         array = column.array
         codes, cells = (array.codes, array.categories) if declared else array.factorize()

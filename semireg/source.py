@@ -77,6 +77,8 @@ def _from_polars(column: Any) -> pd.Series:
         return pd.Series(pd.Categorical(column.to_list(), column.dtype.categories.to_list(), ordered=True))
     if _is_polars(column.dtype, "Categorical"):
         return pd.Series(column.to_list(), dtype="category")
+    if str(column.dtype).endswith("Int128"):  # NumPy has no such type
+        return pd.Series(column.to_list(), dtype=object)
     # With a null among them, large integer identifiers would be rounded to floats.
     if column.dtype.is_integer() and column.has_nulls():
         return pd.Series(column.to_list(), dtype="UInt64" if column.dtype.is_unsigned_integer() else "Int64")

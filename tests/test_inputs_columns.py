@@ -35,6 +35,7 @@ def readings():
         polars,
         polars.cast({"dose": pl.Float32, "age": pl.UInt8, "sex": pl.Categorical, "y": pl.Boolean}),
         polars.cast({"dose": pl.Decimal(5, 1), "site": pl.Enum(["arm", "leg", "torso"])}),
+        polars.cast({"age": pl.Int128}),
         polars.to_dict(),
         default.to_dict(),
         default.to_dict("list"),
@@ -58,6 +59,12 @@ def test_every_reading_of_a_table_gives_one_prediction(apply):
     expected = apply(FIT, default)
     for data in others:
         assert_array_equal(apply(FIT, data), expected)
+
+
+def test_big_endian_numbers_serve_as_levels():
+    data = DATA.assign(clinic=ROWS % 3)
+    swapped = data.astype({"clinic": ">i4", "age": ">f8"})
+    assert_array_equal(mle("y ~ age + C(clinic)", swapped).params, mle("y ~ age + C(clinic)", data).params)
 
 
 def test_categories_stay_categories_in_arrow_and_polars():
