@@ -6,7 +6,10 @@ from sklearn.metrics import roc_auc_score
 
 import semireg
 from semireg.datasets import simulate_lesions
-from semireg.vision.unread import ERROR_PER_DISAGREEMENT, LARGEST_SHARE, calibration, gain
+from semireg.families.bernoulli import Bernoulli
+from semireg.families.counts import Poisson
+from semireg.families.gaussian import Gaussian
+from semireg.vision.unread import ERROR_PER_DISAGREEMENT, LARGEST_SHARE, calibration, gain, unflattened
 
 
 def against_the_trait(data, term, seed=0):
@@ -82,3 +85,18 @@ def test_the_gain_calibrates_the_members_mean():
     predicted = members.mean(0) @ gain(members[0], members, 5) @ weight
     assert np.linalg.lstsq(predicted, trait)[0] == pytest.approx(1, abs=0.01)
     assert gain(members[0], 100 * members, 5) == pytest.approx(1.25)
+
+
+@pytest.mark.parametrize(
+    ("family", "factor", "shift"),
+    [
+        # Zeger, Liang and Albert (1988): noise divides a logit by about sqrt(1 + 0.346 sd^2).
+        (Bernoulli("no", "yes"), 1.105, -0.105),
+        (Poisson(), 1, -0.32),
+        (Gaussian(), 1, 0),
+    ],
+)
+def test_the_links_flattening_is_undone(family, factor, shift):
+    effect = np.random.default_rng(0).normal(0, 1.5, 2000)
+    found = unflattened(family, np.full(2000, -1.0), effect, np.zeros(family.n_aux), 0.8)
+    assert found == pytest.approx((factor, shift), abs=0.02)

@@ -23,7 +23,7 @@ from semireg.vision.ensemble import Ensemble
 from semireg.vision.novelty import ImageProfile
 from semireg.vision.options import Options
 from semireg.vision.reading import Images, read_images
-from semireg.vision.unread import calibration, gain
+from semireg.vision.unread import calibration, gain, unflattened
 
 if TYPE_CHECKING:
     from semireg.vision.inference import Committee
@@ -136,7 +136,7 @@ class _Learner:
             part, blocks = Columns(values[:, 1:], regression.unit * values[:, 0]), ()
         elif mode == "held_out":
             repeated = last_layer.repeated(ensemble, members.inputs, device)
-            ensemble = last_layer.mixed(ensemble, gain(values, repeated, kept))
+            ensemble = last_layer.mixed(ensemble, *_for_the_mean(regression, blocks, values, repeated, kept))
             if task.targets.size:
                 part, blocks = _corrected(regression, blocks[0], values, task.targets, repeated)
         term = CNN(
@@ -150,6 +150,20 @@ class _Learner:
             history={name: losses[:kept] for name, losses in members.history.items()},
         )
         return term, part
+
+
+def _for_the_mean(
+    regression: Regression, blocks: tuple[Block, ...], values: Array, repeated: Array, kept: int
+) -> tuple[Array, Array]:
+    """The mixing and shift that suit the members' mean to weights fitted on single, noisier readings."""
+    mode = approximate(regression.extend(values, 0.0, blocks), bayesian=True).mode
+    others, weights, aux = np.split(mode, [regression.width, regression.width + values.shape[1]])
+    mixing, effect = gain(values, repeated, kept), values @ weights
+    # What the gain adds to the effect's variance is the noise that averaging removes.
+    sd = np.sqrt(max(effect @ (values @ mixing @ weights - effect) / len(effect), 0))
+    rest = regression.offset + regression.design @ others
+    factor, shift = unflattened(regression.family, rest, effect, aux, sd)
+    return factor * mixing, shift * np.linalg.pinv(weights[None])[:, 0]
 
 
 def _corrected(

@@ -51,9 +51,10 @@ def joint(members: Members, components: int, device: torch.device) -> tuple[Ense
     return _centred(ensemble, _outputs(ensemble, members.inputs, device).mean(0))
 
 
-def mixed(ensemble: Ensemble, mixing: Array) -> Ensemble:
-    """The ensemble whose outputs are this one's times ``mixing``."""
-    return _with_heads(ensemble, [(w["weight"] @ mixing, w["bias"] @ mixing) for w in ensemble.members])
+def mixed(ensemble: Ensemble, mixing: Array, shift: Array | float = 0.0) -> Ensemble:
+    """The ensemble whose outputs are this one's times ``mixing``, plus ``shift``."""
+    heads = [(w["weight"] @ mixing, w["bias"] @ mixing + shift) for w in ensemble.members]
+    return _with_heads(ensemble, heads)
 
 
 def repeated(ensemble: Ensemble, inputs: Any, device: torch.device) -> Array:

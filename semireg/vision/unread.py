@@ -7,8 +7,10 @@ The members are the repeated measurements that size the error.
 """
 
 import numpy as np
+from scipy.optimize import least_squares
 
 from semireg.arrays import Array
+from semireg.families.base import Family
 
 # Members share most of their rows, so they differ from each other less than from the truth. A jackknife
 # over five folds gives a factor of 3.2, their random starts give 1, and simulated traits gave 2 to 4.
@@ -48,6 +50,23 @@ def gain(columns: Array, members: Array, kept: int) -> Array:
     noise = _limit(noise / LARGEST_NOISE, columns) @ noise
     whitening = _whitening(columns)
     return np.linalg.inv(np.eye(len(noise)) - whitening @ whitening.T @ noise)
+
+
+def unflattened(family: Family, rest: Array, effect: Array, aux: Array, sd: float) -> tuple[float, float]:
+    """The factor and shift of ``effect`` that undo what noise of this SD does to a curved link.
+
+    Averaged over that noise, the mean at ``rest + factor * effect + shift`` is the one fitted at
+    ``rest + effect``. A logit is flattened, a log link is raised, and an identity link is unchanged.
+    """
+    rest, effect, aux = rest[:, None], effect[:, None], aux[:, None]
+    fitted = family.mean(rest + effect, aux)
+
+    def misfit(change: Array) -> Array:
+        eta = rest + (1 + change[0]) * effect + change[1] * sd
+        return (family.mean(eta, aux, np.array([sd])) - fitted).ravel() / (np.ptp(fitted) or 1)
+
+    change = least_squares(misfit, np.zeros(2)).x
+    return 1 + change[0], change[1] * sd
 
 
 def _disagreement(members: Array) -> Array:
