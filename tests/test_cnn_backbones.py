@@ -13,9 +13,13 @@ from torch import nn
 import semireg
 from semireg import SemiregError
 from semireg.datasets import simulate_lesions
+from semireg.records import Borrowed
 from semireg.vision import backbones, networks
 from semireg.vision.ensemble import Ensemble
 from semireg.vision.inference import Committee
+from semireg.vision.optimiser import Orthogonal, magnitude, relative
+from semireg.vision.options import Options
+from semireg.vision.plan import Plan
 
 CPU = torch.device("cpu")
 
@@ -136,3 +140,46 @@ def test_a_file_cannot_name_a_source_or_a_net_that_it_does_not_hold(downloads):
     with pytest.raises(SemiregError, match="size"):
         replace(ensemble, size=10**6)
     assert not downloads
+
+
+class Wide(nn.Module):
+    """Large enough to count as pretrained, with a layer that starts at zero and one that is never used."""
+
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.stem, self.mix = nn.Conv2d(3, 8, 4, stride=4), nn.Conv2d(8, 16, 3, padding=1)
+        self.branch, self.unused = nn.Linear(16, 16), nn.Linear(1500, 1500)
+        nn.init.zeros_(self.branch.weight)
+        for weight in self.parameters():
+            weight.data *= scale
+
+    def forward(self, pixels):
+        features = self.mix(self.stem(pixels - 0.5).relu()).mean((2, 3))
+        return features + self.branch(features)
+
+
+def test_a_large_net_steps_by_the_size_of_its_weights():
+    def plan(scale):
+        torch.manual_seed(0)
+        return Plan.of(Options(size=8, backbone=Borrowed("net", Wide(scale))))
+
+    assert plan(10).recipe(1000).rate == pytest.approx(10 * plan(1).recipe(1000).rate)
+    weight = nn.Parameter(0.2 * torch.randn(96, 4, 2, 2))
+    before, weight.grad = weight.detach().clone(), torch.randn_like(weight)
+    Orthogonal([relative(weight, 0.01, least=0)], None).step()
+    assert magnitude(weight - before) == pytest.approx(0.01 * 0.2, rel=0.3)
+
+
+def test_a_large_net_trains_every_layer_that_it_uses():
+    torch.manual_seed(0)
+    net, data = Wide(), simulate_lesions(300, size=8)
+    fit = semireg.fit("malignant ~ cnn(image, size=8, backbone=net, epochs=2, members=1)", data)
+    (weights,) = fit._fitted.model.terms[-1].ensemble.members
+    for name, start in net.state_dict().items():
+        assert np.allclose(weights[f"body.trunk.{name}"], start, atol=1e-6) == name.startswith("unused")
+
+
+def test_a_transformer_takes_gentle_steps(downloads):
+    recipe = Plan.of(Options(size=32, backbone="vit_tiny_patch16_224")).recipe(1000)
+    assert recipe.orthogonal is None
+    assert recipe.rate < 1e-4

@@ -1,17 +1,18 @@
 """What to train for a ``cnn()`` term, and with which settings."""
 
 import math
+import statistics
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from semireg.errors import SemiregError
 from semireg.vision import backbones
 from semireg.vision.hardware import seeded
 from semireg.vision.networks import Encoder
+from semireg.vision.optimiser import magnitude, matrices
 from semireg.vision.options import Options
-from semireg.vision.training import Recipe
+from semireg.vision.training import Levelling, Recipe
 
 LARGE_NET = 2_000_000  # parameters; a larger net is taken to be pretrained
 
@@ -48,22 +49,14 @@ class Plan:
     def members(self) -> int:
         if self.options.members is not None:
             return self.options.members
-        return 1 if self.options.last_layer != "held_out" else 3 if self.large else 5
+        return 1 if self.options.last_layer != "held_out" else 5
 
     def recipe(self, rows: int) -> Recipe:
         """The settings for a net that trains on this many rows."""
-        options, batch = self.options, 32 if self.large or rows < 400 else 64
-        if options.backbone is None:
-            rate = 1e-2
-        elif not self.large:
-            rate = 1e-3 if options.backbone == backbones.PAPER else 3e-3
-        else:
-            # Without batch norm, as in transformers, larger steps wipe out what the net has learnt.
-            rate = (
-                1e-3 if any(isinstance(layer, nn.BatchNorm2d) for layer in self.encoder.modules()) else 4e-5
-            )
+        options, batch = self.options, 32 if rows < (2000 if self.large else 400) else 64
+        rate, orthogonal = self._steps()
         # A small study needs a minimum of steps; a very large one needs fewer passes over its rows.
-        usual, steps = (8, 100) if self.large else (30, 200) if options.augment == "dihedral" else (20, 200)
+        usual, steps = (6, 100) if self.large else (30, 200) if options.augment == "dihedral" else (20, 200)
         epochs = max(usual * min(1, math.sqrt(20_000 / rows)), min(steps / math.ceil(rows / batch), 60), 3)
         return Recipe(
             epochs=options.epochs or math.ceil(epochs),
@@ -71,9 +64,22 @@ class Plan:
             rate=rate,
             # With few epochs to spend, a pretrained net must spend them mostly on the outcome.
             target_weight=0.25 if self.large else 1.0,
-            orthogonal=options.backbone is None,
+            orthogonal=orthogonal,
+            # A large net grows overconfident while its ranking still improves, and the last layer mends that.
+            shrinks=(1, 0.85, 0.7, 0.55) if self.large and options.last_layer == "held_out" else (1,),
             augment="none" if options.frozen else options.augment or "none",
             mixed=options.size > 32 and not options.frozen,  # on tiny images the casts cost what they save
             patient=options.epochs is not None,
             keep_last=options.epochs is not None and options.last_layer != "held_out",
         )
+
+    def _steps(self) -> tuple[float, Levelling]:
+        """Adam's rate, and how the weight matrices step."""
+        if self.options.backbone is None:
+            return 1e-2, "fixed"
+        if not self.large:
+            return 1e-3 if self.options.backbone == backbones.PAPER else 3e-3, None
+        if any("Attention" in type(layer).__name__ for layer in self.encoder.modules()):
+            return 4e-5, None  # larger steps wipe out what a transformer has learnt
+        # Pretrained nets' weights differ tenfold in size, so no one rate suits them all.
+        return 0.01 * statistics.median([magnitude(w) for w in matrices(self.encoder)] or [0.03]), "relative"

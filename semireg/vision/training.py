@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,7 +15,9 @@ from semireg.families.base import Family
 from semireg.vision.augment import augmented
 from semireg.vision.hardware import feeder, low_precision, repeatable, seeded, tensor, within_memory
 from semireg.vision.networks import Network
-from semireg.vision.optimiser import Orthogonal
+from semireg.vision.optimiser import Orthogonal, matrices, relative
+
+Levelling = Literal["fixed", "relative"] | None
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,19 @@ class Task:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to train. ``patient`` runs every epoch; ``keep_last`` keeps the last one and not the best."""
+    """How to train. ``patient`` runs every epoch; ``keep_last`` keeps the last one and not the best.
+
+    ``orthogonal`` says how the weight matrices step: None leaves them to Adam, "fixed" gives all one
+    rate and "relative" goes by each one's size. An epoch is judged with its score multiplied by the
+    best of ``shrinks``.
+    """
 
     epochs: int
     batch: int
     rate: float
     target_weight: float
-    orthogonal: bool
+    orthogonal: Levelling
+    shrinks: tuple[float, ...]
     augment: str
     mixed: bool
     patient: bool
@@ -130,8 +138,14 @@ def train(job: Job, device: torch.device, advance: Callable[[int], Any] = lambda
 def _optimisers(model: _Objective, recipe: Recipe, precision: torch.dtype | None) -> list[Any]:
     network = model.network
     body = [weight for weight in network.body.parameters() if weight.requires_grad]
-    filters = [weight for weight in body if recipe.orthogonal and weight.ndim == 4]
-    others = [weight for weight in body if not (recipe.orthogonal and weight.ndim == 4)]
+    levelled: list[dict[str, Any]] = []
+    if recipe.orthogonal == "fixed":
+        levelled = [{"params": [weight for weight in body if weight.ndim == 4], "lr": 2 * recipe.rate}]
+    elif recipe.orthogonal == "relative":
+        # A matrix that starts at zero must still move.
+        levelled = [relative(weight, 0.005, least=25 * recipe.rate) for weight in matrices(network.body)]
+    taken = {id(weight) for group in levelled for weight in group["params"]}
+    others = [weight for weight in body if id(weight) not in taken]
     groups = [
         {"params": others, "lr": recipe.rate, "weight_decay": 0.05},
         # Adam moves every weight by about its rate, so a wide head needs a smaller one.
@@ -140,7 +154,7 @@ def _optimisers(model: _Objective, recipe: Recipe, precision: torch.dtype | None
     ]
     fused = network.weight.device.type in ("cpu", "cuda")
     adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=fused)
-    return [adam, Orthogonal(filters, 2 * recipe.rate, precision)] if filters else [adam]
+    return [adam, Orthogonal(levelled, precision)] if levelled else [adam]
 
 
 class _Run:
@@ -192,10 +206,11 @@ class _Run:
 
     @torch.no_grad()
     def judge(self, rows: Array) -> tuple[Array, Array]:
-        """The averaged network's outputs, and its loss, on each of these rows."""
+        """The averaged network's outputs on these rows, and its losses, (shrinks, rows)."""
         parts = chunks(len(rows), 2 * self.batch)
         outputs = torch.cat([self.average.network(self.feed(rows[part]), self.precision) for part in parts])
-        losses = self.loss(self.average, outputs, rows)[0]
+        shrunk = [torch.cat([by * outputs[:, :1], outputs[:, 1:]], 1) for by in self.recipe.shrinks]
+        losses = torch.stack([self.loss(self.average, each, rows)[0] for each in shrunk])
         return outputs.cpu().numpy(), np.nan_to_num(losses.cpu().numpy(), nan=np.inf, posinf=np.inf)
 
 
@@ -211,11 +226,11 @@ def _train(job: Job, run: _Run, advance: Callable[[int], Any]) -> Trained:
     for epoch in range(recipe.epochs):
         training.append(run.epoch())
         outputs, losses = run.judge(rows)
-        validation.append(losses.mean())
+        validation.append(losses.mean(1).min())
         advance(1)
         if not np.isfinite(validation[-1]):
             break
-        others = losses.sum() - np.bincount(codes, losses)
+        others = np.min([each.sum() - np.bincount(codes, each) for each in losses if each.max() < np.inf], 0)
         better = (others <= lowest)[codes, None]
         chosen = np.where(better, outputs, outputs if chosen is None else chosen)
         lowest = np.minimum(lowest, others)
