@@ -16,7 +16,7 @@ from semireg.errors import SemiregError
 from semireg.vision.pixels import MAX_PIXELS, check_area, eight_bit
 
 # Raise this whenever a change here or in pixels.py alters any result, so that the cache forgets.
-RULES = 2
+RULES = 3
 # A fixed list, because some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
 _UPRIGHT = {
@@ -81,7 +81,8 @@ class _File(io.BufferedReader):
 
     def read(self, size: int | None = -1) -> bytes:
         data = super().read(size)
-        self.exhausted |= bool(size) and not data
+        # At the end of a file, Pillow may ask for no bytes at all.
+        self.exhausted |= not data and not self.peek(1)
         return data
 
 
