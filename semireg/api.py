@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from semireg import storage
 from semireg.arrays import torch_device
 from semireg.errors import check_choice, check_count, check_flag, warn
 from semireg.families import FAMILIES
@@ -13,7 +14,6 @@ from semireg.language.formula import Formula, read_formula
 from semireg.methods import METHODS
 from semireg.methods.base import Method, Run
 from semireg.problem import read_problem
-from semireg.report import storage
 from semireg.result import Fit
 from semireg.rows import MISSING, check_groups
 from semireg.source import Source

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from semireg.errors import SemiregError
 
-Array = NDArray[Any]
-Tensor = Any  # a NumPy array or a torch tensor
+type Array = NDArray[Any]
+type Tensor = Any  # a NumPy array or a torch tensor
 
 
 def namespace(x: Tensor) -> Any:

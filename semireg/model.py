@@ -10,7 +10,7 @@ from semireg.arrays import Array
 from semireg.families import Family
 from semireg.language.expression import Expression
 from semireg.numerics.posterior import Posterior
-from semireg.records import record
+from semireg.records import Record
 from semireg.schema import Variable, read_columns
 from semireg.source import Source
 from semireg.table import Table
@@ -32,12 +32,11 @@ class Design:
     disagreement: Array
     novelty: Array
 
-    def __getitem__(self, rows: Any) -> "Design":
+    def __getitem__(self, rows: Any) -> Design:
         return Design(self.values[rows], self.offset[rows], self.disagreement[rows], self.novelty[rows])
 
 
-@record
-class Model:
+class Model(Record, tag="model"):
     """``inputs`` names the data columns behind each of ``terms``.
 
     The posterior's parameters are the linear weights, each term's weights, the logs of the family's

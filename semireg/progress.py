@@ -9,7 +9,7 @@ class _Silent:
     def update(self, n: float = 1) -> None:
         pass
 
-    def __enter__(self) -> "_Silent":
+    def __enter__(self) -> _Silent:
         return self
 
     def __exit__(self, *_: object) -> None:

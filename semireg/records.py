@@ -1,39 +1,63 @@
-"""The classes that a saved model may contain."""
+"""Records: the frozen dataclasses that a saved model is made of."""
 
+from abc import ABC
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 
-T = TypeVar("T")
+from semireg.arrays import Array
+from semireg.errors import SemiregError
 
-RECORDS: dict[str, type] = {}
+RECORDS: dict[str, type[Record]] = {}
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
-def record(cls: type[T]) -> type[T]:
-    """Make a frozen dataclass that ``save`` writes field by field.
+class Record(ABC):
+    """A frozen dataclass that ``save`` writes field by field: ``class Block(Record, tag="block")``.
 
-    Fields hold None, bool, int, float, str, numeric arrays, other records, and tuples or
-    string-keyed dicts of these. The class's name and fields are part of the saved format.
+    A file names a record by its ``tag``, so a class may move or be renamed. The tag and the fields' names are
+    the saved format. A base class has no tag. Fields hold None, bool, int, float, str, numeric arrays,
+    ``UserObject``, other records, and tuples or string-keyed dicts of these.
     """
-    RECORDS[cls.__name__] = cls
-    own_check = getattr(cls, "__post_init__", lambda _: None)
 
-    def finish(item: Any) -> None:
+    tag: ClassVar[str]
+
+    def __init_subclass__(cls, tag: str | None = None) -> None:
+        dataclass(frozen=True, eq=False)(cls)
+        if tag is not None:
+            # The same class may be defined again, as when a notebook's cell is run twice.
+            if repr(RECORDS.get(tag, cls)) != repr(cls):
+                raise TypeError(f"the tag {tag!r} belongs to {RECORDS[tag]}.")
+            cls.tag, RECORDS[tag] = tag, cls
+
+    def __post_init__(self) -> None:
         # Lay arrays out as load will, since the layout changes the last digits of a matrix product.
-        for name, value in vars(item).items():
+        for name, value in vars(self).items():
             if isinstance(value, np.ndarray) and not value.flags.c_contiguous:
-                object.__setattr__(item, name, np.ascontiguousarray(value))
-        own_check(item)
+                object.__setattr__(self, name, np.ascontiguousarray(value))
 
-    cls.__post_init__ = finish  # type: ignore[attr-defined]
-    return dataclass(frozen=True, eq=False)(cls)
+    def validate(self) -> None:  # noqa: B027
+        """Raise if the fields disagree, so that a bad file is refused at once and not in use.
+
+        ``load`` calls this after it has checked the fields' types and validated the records among them.
+        """
 
 
-@record
-class Borrowed:
+@dataclass(frozen=True, eq=False)
+class UserObject:
     """The caller's own function or network. A file holds only its name, and ``load`` asks for it."""
 
     name: str
     value: Any
+
+
+def require(holds: object, what: str) -> None:
+    """For ``Record.validate``; ``what`` names the part at fault, in the plural."""
+    if not holds:
+        raise SemiregError(f"it is damaged: its {what} do not fit the rest of the model.")
+
+
+def has_shape(array: Array, *shape: int) -> bool:
+    """Whether ``array`` holds finite floats in this shape."""
+    return array.shape == shape and array.dtype == float and bool(np.isfinite(array).all())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from semireg import storage
 from semireg.errors import SemiregError, check_flag
 from semireg.report import (
     coefficients,
@@ -19,7 +20,6 @@ from semireg.report import (
     marginal,
     novelty,
     prediction,
-    storage,
 )
 from semireg.report.details import Fitted, Training
 from semireg.report.plots.methods import Plots

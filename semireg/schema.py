@@ -10,13 +10,12 @@ import pandas as pd
 from semireg import cells
 from semireg.arrays import Array
 from semireg.errors import SemiregError, listing, nearest
-from semireg.records import record
+from semireg.records import Record
 from semireg.source import Source
 from semireg.table import Levels, Table, Values, is_missing, which_rows
 
 
-@record
-class Variable:
+class Variable(Record, tag="variable"):
     """A predictor column: "number", "level" or "image".
 
     ``typical`` is the mean, or the code of the most frequent level; ``fill`` stands in for missing values.
@@ -31,7 +30,7 @@ class Variable:
     fill: float | None = None
 
     @classmethod
-    def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> "Variable":
+    def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> Variable:
         if isinstance(values, Levels):
             mode = float(values.counts().argmax())
             return cls(name, "level", values.names, mode, fill=mode if impute else None)

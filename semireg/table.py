@@ -21,7 +21,7 @@ class Levels:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Any) -> "Levels":
+    def __getitem__(self, rows: Any) -> Levels:
         return Levels(self.codes[rows], self.names, self.ordered)
 
     def cells(self) -> Array:
@@ -35,18 +35,18 @@ class Levels:
         """The values with their counts, for a message."""
         return listing(f"{name!r} ({count})" for name, count in zip(self.names, self.counts(), strict=True))
 
-    def recode(self, codes: Any, names: tuple[str, ...]) -> "Levels":
+    def recode(self, codes: Any, names: tuple[str, ...]) -> Levels:
         """Give each level the new code at its place in ``codes``."""
         return Levels(np.array([*codes, -1])[self.codes], names, self.ordered)
 
-    def in_use(self) -> "Levels":
+    def in_use(self) -> Levels:
         used = self.counts() > 0
         if used.all():
             return self
         return self.recode(np.cumsum(used) - 1, tuple(np.array(self.names, dtype=object)[used]))
 
 
-Values = Array | Levels
+type Values = Array | Levels
 
 
 def is_missing(values: Values) -> Array:
@@ -76,7 +76,7 @@ class Table:
         """An image column's cells."""
         return np.asarray(self.columns[name])
 
-    def take(self, rows: Any) -> "Table":
+    def take(self, rows: Any) -> Table:
         return Table({name: values[rows] for name, values in self.columns.items()}, self.index[rows])
 
     def complete(self) -> Array:

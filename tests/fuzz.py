@@ -209,7 +209,7 @@ def edit(rng, manifest, arrays):
     elif isinstance(old, int | float) and roll < 0.9:
         new = rng.choice([0, 1, -1, old + 1, 10**9, 10**400, 0.5, 1e308, np.nan, np.inf, not old])
     else:
-        new = rng.choice([None, [], {}, "", 0, True, {"borrowed": "own"}, {"dict": {}}])
+        new = rng.choice([None, [], {}, "", 0, True, {"user_object": "own"}, {"dict": {}}])
     owner[key] = json.loads(json.dumps(new))
     return f"{key}: {old!r:.80} -> {new!r:.80}"
 

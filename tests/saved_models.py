@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 import semireg
-from semireg.report.storage import FORMAT
+from semireg.storage.archive import FORMAT
 
 FOLDER = Path(__file__).with_name("saved")
 MODELS = {

@@ -13,7 +13,7 @@ from torch import nn
 import semireg
 from semireg import SemiregError
 from semireg.datasets import simulate_lesions
-from semireg.records import Borrowed
+from semireg.records import UserObject
 from semireg.vision import backbones, networks
 from semireg.vision.ensemble import Ensemble
 from semireg.vision.inference import Committee
@@ -161,7 +161,7 @@ class Wide(nn.Module):
 def test_a_large_net_steps_by_the_size_of_its_weights():
     def plan(scale):
         torch.manual_seed(0)
-        return Plan.of(Options(size=8, backbone=Borrowed("net", Wide(scale))))
+        return Plan.of(Options(size=8, backbone=UserObject("net", Wide(scale))))
 
     assert plan(10).recipe(1000).rate == pytest.approx(10 * plan(1).recipe(1000).rate)
     weight = nn.Parameter(0.2 * torch.randn(96, 4, 2, 2))

@@ -21,13 +21,12 @@ from semireg.methods import METHODS
 from semireg.methods.base import Method, Solution
 from semireg.numerics.posterior import Posterior
 from semireg.numerics.regression import Block
-from semireg.records import record
+from semireg.records import Record
 from semireg.terms import LEARNERS
 from semireg.terms.base import Columns
 
 
-@record
-class Exponential(Family):
+class Exponential(Family, tag="family.exponential"):
     name: ClassVar[str] = "exponential"
     link: ClassVar[str] = "log"
 
@@ -48,8 +47,7 @@ class Exponential(Family):
         return float(np.log(y.mean()))
 
 
-@record
-class Wave:
+class Wave(Record, tag="term.wave"):
     kind: ClassVar[str] = "complex intercept"
     covers: ClassVar[str] = "both weights"
     blocks: ClassVar[tuple] = (Block("wave", 2, 1.0, learnt=True),)

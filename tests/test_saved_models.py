@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from saved_models import FOLDER, MODELS, results
 
 import semireg
-from semireg.report.storage import FORMAT
+from semireg.storage.archive import FORMAT
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.semireg")), ids=lambda path: path.stem)

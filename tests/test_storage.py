@@ -15,7 +15,7 @@ from PIL import Image
 
 import semireg
 from semireg import SemiregError
-from semireg.report import storage
+from semireg.storage import archive
 
 DATA = clinic()
 
@@ -190,7 +190,7 @@ def test_a_small_file_cannot_take_much_memory(spoil, message, path):
 
 def test_save_and_load_share_their_limits(path, monkeypatch):
     fit = semireg.load(path)
-    monkeypatch.setattr(storage, "MAX_MANIFEST", len(json.dumps(unpack(path)[0])) - 1)
+    monkeypatch.setattr(archive, "MAX_MANIFEST", len(json.dumps(unpack(path)[0])) - 1)
     for action in (semireg.load, fit.save):
         with pytest.raises(SemiregError, match="past the limits"):
             action(path)

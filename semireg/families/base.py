@@ -1,12 +1,13 @@
 """What a family says about an outcome."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from semireg.arrays import Array, Tensor, namespace
 from semireg.errors import SemiregError
+from semireg.records import Record
 from semireg.table import Table
 
 
@@ -18,7 +19,7 @@ class Score(NamedTuple):
     aux: tuple[Tensor, ...] = ()
 
 
-class Family(ABC):
+class Family(Record):
     """A likelihood, with its link and the reading of its outcome column.
 
     ``eta`` is the link scale, (rows, draws); ``y`` is (rows, 1); ``aux`` holds the logs of the

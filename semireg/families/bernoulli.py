@@ -8,7 +8,6 @@ from semireg.arrays import Array, Tensor
 from semireg.cells import label, levels_in, number, numbers_of
 from semireg.errors import SemiregError, listing
 from semireg.families.base import Family, Score, expit, logistic, logistic_slope
-from semireg.records import record
 from semireg.table import Levels, Table
 
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
@@ -19,8 +18,7 @@ def _meaning(name: str) -> str:
     return _WORDS.get(name.lower(), name if np.isnan(number(name)) else label(number(name)))
 
 
-@record
-class Bernoulli(Family):
+class Bernoulli(Family, tag="family.bernoulli"):
     name: ClassVar[str] = "bernoulli"
     link: ClassVar[str] = "logit"
     ratio: ClassVar[str | None] = "odds_ratio"

@@ -10,7 +10,6 @@ from semireg.arrays import Array, Tensor, chunks, namespace, special
 from semireg.cells import numbers_in
 from semireg.errors import SemiregError
 from semireg.families.base import Family, Score, logistic, logistic_slope
-from semireg.records import record
 from semireg.table import Table, which_rows
 
 
@@ -74,8 +73,7 @@ class Counts(Family):
         return high
 
 
-@record
-class Poisson(Counts):
+class Poisson(Counts, tag="family.poisson"):
     name: ClassVar[str] = "poisson"
 
     def score(self, y: Tensor, eta: Tensor, aux: Tensor) -> Score:
@@ -89,8 +87,7 @@ class Poisson(Counts):
         return pdtr(count, mean)
 
 
-@record
-class NegativeBinomial(Counts):
+class NegativeBinomial(Counts, tag="family.negbinomial"):
     name: ClassVar[str] = "negbinomial"
     parameters: ClassVar[tuple[str, ...]] = ("dispersion",)
 

@@ -9,14 +9,12 @@ from semireg.arrays import Array, Tensor, namespace
 from semireg.cells import numbers_in
 from semireg.errors import SemiregError
 from semireg.families.base import Family, Score
-from semireg.records import record
 from semireg.table import Table
 
 _HALF_LOG_TWO_PI = float(np.log(2 * np.pi)) / 2
 
 
-@record
-class Gaussian(Family):
+class Gaussian(Family, tag="family.gaussian"):
     name: ClassVar[str] = "gaussian"
     link: ClassVar[str] = "identity"
     parameters: ClassVar[tuple[str, ...]] = ("sigma",)

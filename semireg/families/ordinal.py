@@ -13,15 +13,13 @@ from semireg.arrays import Array, Tensor, namespace
 from semireg.cells import levels_in, numbers_of
 from semireg.errors import SemiregError
 from semireg.families.base import Family, Score, expit, logistic, logistic_slope, refuse_event
-from semireg.records import record
 from semireg.schema import conform
 from semireg.table import Table
 
 MAX_CLASSES = 50
 
 
-@record
-class Ordinal(Family):
+class Ordinal(Family, tag="family.ordinal"):
     name: ClassVar[str] = "ordinal"
     link: ClassVar[str] = "logit"
     ratio: ClassVar[str | None] = "odds_ratio"

@@ -9,7 +9,7 @@ from semireg.language.expression import Expression
 
 @dataclass(frozen=True)
 class Call:
-    """``options`` holds literals, ``Borrowed`` for the caller's objects, and an ``Expression`` for ``by``."""
+    """``options`` holds literals, the caller's objects as ``UserObject``, and ``by`` as an ``Expression``."""
 
     function: str
     label: str

@@ -19,15 +19,14 @@ from semireg.arrays import Array
 from semireg.errors import SemiregError, suggestion
 from semireg.language import functions
 from semireg.language.syntax import dotted, literal, parse
-from semireg.records import Borrowed, record
+from semireg.records import Record, UserObject
 from semireg.table import Levels, Table, Values, which_rows
 
 
-@record
-class Expression:
+class Expression(Record, tag="expression"):
     label: str
     source: str
-    borrowed: tuple[Borrowed, ...] = ()
+    borrowed: tuple[UserObject, ...] = ()
 
     @cached_property
     def tree(self) -> ast.expr:
@@ -64,7 +63,7 @@ class Expression:
                 return int("include_intercept=True" not in map(ast.unparse, options))
         return None
 
-    def freeze(self, table: Table) -> "Expression":
+    def freeze(self, table: Table) -> Expression:
         """Replace all that depends on the whole table, such as a mean or knots, with its value."""
         if self.column is not None:
             return self

@@ -17,7 +17,7 @@ from semireg.language.call import Call
 from semireg.language.expression import Expression, unsupported
 from semireg.language.snapshot import snapshot
 from semireg.language.syntax import dotted, literal, parse
-from semireg.records import Borrowed
+from semireg.records import UserObject
 
 SPECIAL = ("offset", "s", "mlp", "cnn")
 # An unclosed string runs to the end, so that no search goes over the text twice.
@@ -156,7 +156,7 @@ class Reader:
         if name := dotted(node):
             name = self._restore(name)
             value = self._variable(name, label)
-            return Borrowed(name, value) if callable(value) else value
+            return UserObject(name, value) if callable(value) else value
         try:
             if isinstance(node, ast.Subscript):
                 return self._option(node.value, label)[self._option(node.slice, label)]
@@ -180,7 +180,7 @@ class Reader:
         return value
 
     def _expression(self, node: ast.expr, label: str) -> Expression:
-        borrowed: dict[str, Borrowed] = {}
+        borrowed: dict[str, UserObject] = {}
         names = [str(dotted(part)) for part in ast.walk(node) if isinstance(part, ast.Name)]
         source = ast.unparse(self._resolve(node, label, borrowed))
         expression = Expression(label, source, tuple(borrowed.values()))
@@ -191,7 +191,7 @@ class Reader:
             raise SemiregError(f"{label} uses no column of the data.")
         return expression
 
-    def _resolve(self, node: Any, label: str, borrowed: dict[str, Borrowed]) -> Any:
+    def _resolve(self, node: Any, label: str, borrowed: dict[str, UserObject]) -> Any:
         """Rewrite columns as ``Q('name')`` and the caller's variables as their present values."""
         match node:
             case ast.BinOp(op=ast.BitXor()):
@@ -245,7 +245,7 @@ class Reader:
             )
         return literal(value)
 
-    def _function(self, name: str, label: str, borrowed: dict[str, Borrowed]) -> str:
+    def _function(self, name: str, label: str, borrowed: dict[str, UserObject]) -> str:
         if name in (*SPECIAL, "C"):
             raise SemiregError(f"{name}() cannot stand inside {label}. Make it a term of its own.")
         first, _, rest = name.partition(".")
@@ -264,7 +264,7 @@ class Reader:
             return name
         if not callable(function) or function is getattr(builtins, name, None):
             raise SemiregError(f"{name!r} in {label} is not a function that a formula can call.")
-        borrowed[name] = Borrowed(name, snapshot(function))
+        borrowed[name] = UserObject(name, snapshot(function))
         return name
 
 

@@ -14,7 +14,7 @@ from semireg.numerics.laplace import PRUNED, Laplace, Penalised
 from semireg.numerics.likelihood import Expansion
 from semireg.numerics.merging import likelihood_of
 from semireg.numerics.regression import Block
-from semireg.records import record
+from semireg.records import Record
 
 WARM_UP = 8  # steps before the first update, so that the net has something for the evidence to judge
 MOST_STEPS = 400
@@ -23,8 +23,7 @@ MOST_STEPS = 400
 LARGEST_OUTPUT = 2.0
 
 
-@record
-class Layer:
+class Layer(Record, tag="hidden_layer"):
     """``tanh(inputs @ weights + bias) @ output``."""
 
     weights: Array
@@ -32,7 +31,7 @@ class Layer:
     output: Array
 
     @classmethod
-    def unpack(cls, vector: Array, hidden: int) -> "Layer":
+    def unpack(cls, vector: Array, hidden: int) -> Layer:
         rows = vector.reshape(-1, hidden)
         return cls(rows[:-2], rows[-2], rows[-1])
 

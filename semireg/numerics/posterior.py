@@ -11,14 +11,13 @@ from semireg.arrays import Array, chunks
 from semireg.numerics.merging import distinct
 from semireg.numerics.quadrature import hermite
 from semireg.numerics.sampling import covariance_root, normal_draws
-from semireg.records import record
+from semireg.records import Record
 
 DRAWS = 4096
 FEW_DRAWS = 512
 
 
-@record
-class Sources:
+class Sources(Record, tag="independent_components"):
     """Parameters as ``mixing`` times independent variables with variance 1 and this skewness and kurtosis.
 
     That gives any linear combination's cumulants, and so its quantiles, without going through draws.
@@ -29,8 +28,7 @@ class Sources:
     kurtosis: Array
 
 
-@record
-class Posterior:
+class Posterior(Record, tag="posterior"):
     """``draws`` is (draws, parameters), chain after chain; ``block_sds`` is (draws, blocks).
 
     With ``df``, it is the sampling distribution of a point estimate, and its intervals are t intervals.
@@ -47,16 +45,16 @@ class Posterior:
     @classmethod
     def normal(
         cls, mean: Array, covariance: Array, sds: Array, seed: int, df: float | None = None
-    ) -> "Posterior":
+    ) -> Posterior:
         root, zeros = covariance_root(covariance), np.zeros(len(mean))
         draws = mean + normal_draws(DRAWS, len(mean), seed) @ root.T
         return cls(mean, covariance, draws, sds[None], Sources(root, zeros, zeros), df)
 
     @classmethod
-    def from_draws(cls, draws: Array, block_sds: Array, chains: int = 1) -> "Posterior":
+    def from_draws(cls, draws: Array, block_sds: Array, chains: int = 1) -> Posterior:
         return cls(draws.mean(0), np.atleast_2d(np.cov(draws.T)), draws, block_sds, chains=chains)
 
-    def stretched(self, matrix: Array, df: float) -> "Posterior":
+    def stretched(self, matrix: Array, df: float) -> Posterior:
         """With ``matrix`` applied to every deviation from the mean."""
         return replace(
             self,
@@ -66,7 +64,7 @@ class Posterior:
             df=self.df and min(self.df, df),
         )
 
-    def keeping(self, kept: Array) -> "Posterior":
+    def keeping(self, kept: Array) -> Posterior:
         """The marginal distribution of some parameters."""
         return replace(
             self,
@@ -83,7 +81,7 @@ class Posterior:
         return np.random.default_rng(0).permutation(ndtri((np.arange(count) + 0.5) / count))
 
     @cached_property
-    def coarse(self) -> "Posterior":
+    def coarse(self) -> Posterior:
         """Enough draws for a prediction's mean, though not its tails. For a point estimate, that alone."""
         return replace(self, draws=self.few(self.draws, self.mean), block_sds=self.few(self.block_sds))
 

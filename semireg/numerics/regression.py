@@ -7,11 +7,10 @@ import numpy as np
 
 from semireg.arrays import Array
 from semireg.families.base import Family
-from semireg.records import record
+from semireg.records import Record
 
 
-@record
-class Block:
+class Block(Record, tag="block"):
     """Columns whose weights are independent N(0, sd^2).
 
     A fixed block has ``sd = scale``. A learnt block's ``sd`` is a parameter with a half-t prior of
@@ -62,7 +61,7 @@ class Regression:
         ends = np.cumsum([0, *(block.size for block in self.blocks)]).tolist()
         return [slice(*ends[i : i + 2]) for i in range(len(self.blocks))]
 
-    def extend(self, values: Array, offset: Array | float, blocks: tuple[Block, ...]) -> "Regression":
+    def extend(self, values: Array, offset: Array | float, blocks: tuple[Block, ...]) -> Regression:
         """This regression with one more term."""
         design = np.hstack([self.design, values]) if values.shape[1] else self.design
         return replace(self, design=design, offset=self.offset + offset, blocks=self.blocks + blocks)

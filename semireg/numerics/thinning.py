@@ -31,11 +31,11 @@ class Thinned:
     information: Array  # of the whole
 
     @classmethod
-    def exact(cls, laplace: Laplace) -> "Thinned":
+    def exact(cls, laplace: Laplace) -> Thinned:
         zeros = np.zeros_like(laplace.precision)
         return cls(laplace.likelihood, laplace.mode, Expansion(0.0, zeros[0], zeros), zeros)
 
-    def on_device(self, device: Any) -> "Thinned":
+    def on_device(self, device: Any) -> Thinned:
         return replace(self, sample=self.sample.on_device(device)) if isinstance(self.sample, Rows) else self
 
     def _quadratic(self, theta: Array) -> tuple[Array, Array]:

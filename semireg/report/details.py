@@ -8,12 +8,11 @@ from semireg.arrays import Array
 from semireg.model import Design, Model
 from semireg.numerics.posterior import Posterior
 from semireg.numerics.regression import Block
-from semireg.records import record
+from semireg.records import Record
 from semireg.terms.intercepts import GroupEffects
 
 
-@record
-class Details:
+class Details(Record, tag="details"):
     """``gamma`` has an entry for each of the regression's ``blocks``."""
 
     method: str
@@ -43,8 +42,7 @@ class Training:
     group_codes: Array | None
 
 
-@record
-class Fitted:
+class Fitted(Record, tag="fit"):
     """All that is saved of a fit."""
 
     model: Model

@@ -37,14 +37,14 @@ class HeldOut:
     positive: Array | None = None
 
     @classmethod
-    def pooled(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
+    def pooled(cls, parts: Sequence[HeldOut]) -> HeldOut:
         def joined(name: str) -> Any:
             found = [getattr(part, name) for part in parts]
             return None if found[0] is None else np.concatenate(found)
 
         return cls(parts[0].family, *map(joined, ("y", "mean", "log_density", "positive")))
 
-    def cut(self, threshold: float | None) -> "HeldOut":
+    def cut(self, threshold: float | None) -> HeldOut:
         # Rounding differs between batches, and must not move the very row that set the cut-off.
         return (
             self if threshold is None else replace(self, positive=self.mean[:, 0] >= threshold * (1 - 1e-9))

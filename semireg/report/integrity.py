@@ -16,7 +16,7 @@ from semireg.language.expression import Expression
 from semireg.language.syntax import dotted
 from semireg.model import Model
 from semireg.numerics.regression import Block
-from semireg.records import Borrowed
+from semireg.records import UserObject
 from semireg.report.details import Fitted
 from semireg.schema import Variable
 from semireg.table import Levels, Table
@@ -75,7 +75,7 @@ def _fits(array: Array, *shape: int) -> bool:
 
 def _walk(value: Any) -> Iterator[Any]:
     yield value
-    if is_dataclass(value) and not isinstance(value, Borrowed):
+    if is_dataclass(value) and not isinstance(value, UserObject):
         value = tuple(getattr(value, field.name) for field in fields(value))
     if isinstance(value, tuple):
         for item in value:
@@ -154,6 +154,6 @@ def _rehearse(model: Model) -> None:
     empty = {"number": np.empty(0), "image": np.empty(0, object)}
     columns = {v.name: empty.get(v.kind, Levels(np.empty(0, int), v.levels)) for v in model.variables}
     for term in model.terms:
-        if not any(isinstance(part, Borrowed) for part in _walk(term)):
+        if not any(isinstance(part, UserObject) for part in _walk(term)):
             values = term.columns(Table(columns, pd.RangeIndex(0))).values
             _require(values.shape == (0, sum(block.size for block in term.blocks)), "terms")

@@ -16,7 +16,7 @@ from semireg.errors import SemiregError
 from semireg.language.call import Call
 from semireg.numerics.laplace import approximate
 from semireg.numerics.regression import Block, Regression
-from semireg.records import record
+from semireg.records import Record
 from semireg.table import Table
 from semireg.terms.base import Columns, Learner, Study
 from semireg.vision.ensemble import Ensemble
@@ -38,8 +38,7 @@ DOUBT = 0.75  # the SD of the correction for unread confounding, as a share of i
 NEGLIGIBLE = 0.15  # of a standard error; such doubt would widen an interval by 1%
 
 
-@record
-class CNN:
+class CNN(Record, tag="term.cnn"):
     """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior."""
 
     label: str
@@ -51,7 +50,7 @@ class CNN:
     profile: ImageProfile
     history: dict[str, Array]
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         outputs = self.blocks[0].size if self.fixed is None and self.blocks else 1
         shapes = {np.shape(weights.get("bias", ())) for weights in self.ensemble.members}
         if shapes != {(outputs,)} or (self.fixed is None) != bool(self.blocks):
@@ -62,7 +61,7 @@ class CNN:
         return "complex intercept"
 
     @cached_property
-    def _committee(self) -> "Committee":
+    def _committee(self) -> Committee:
         from semireg.vision.inference import Committee
 
         return Committee(self.ensemble, torch_device(None))
@@ -113,7 +112,7 @@ def prepare(call: Call, table: Table, progress: bool) -> Learner:
 class _Learner:
     label: str
     column: str
-    plan: "Plan"
+    plan: Plan
     images: Images
 
     def learn(self, study: Study) -> tuple[CNN, Columns]:
@@ -188,7 +187,7 @@ def _corrected(
     return Columns(np.hstack([values, extra])), (block, allowance)
 
 
-def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_covariates: bool) -> "Task":
+def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_covariates: bool) -> Task:
     """What the nets learn, starting from the fit without the image."""
     from semireg.vision.training import Task
 

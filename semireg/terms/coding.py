@@ -12,7 +12,7 @@ from semireg.arrays import Array
 from semireg.errors import SemiregError, listing
 from semireg.language.expression import Expression
 from semireg.language.factors import Factor
-from semireg.records import record
+from semireg.records import Record
 from semireg.schema import conform, match
 from semireg.table import Levels, Table, Values
 
@@ -28,8 +28,7 @@ def check_width(what: str, rows: int, columns: int) -> None:
         )
 
 
-@record
-class Coded:
+class Coded(Record, tag="coded_factor"):
     """A factor. If categorical, ``coding`` has a row for each of its ``levels``."""
 
     expression: Expression

@@ -19,7 +19,7 @@ from semireg.numerics.posterior import Posterior
 from semireg.numerics.priors import SCALE_PRIOR
 from semireg.numerics.quadrature import Groups
 from semireg.numerics.regression import Block, Regression
-from semireg.records import record
+from semireg.records import Record
 from semireg.schema import match, read_columns
 from semireg.source import Source
 from semireg.table import Levels, Table
@@ -29,8 +29,7 @@ MAX_CROSSED = 500
 _JOINT = "\x1f"  # joins the labels of combined columns; no label holds it
 
 
-@record
-class Grouping:
+class Grouping(Record, tag="term.random_intercept"):
     """The columns that together name a group, and how many groups there were."""
 
     columns: tuple[str, ...]
@@ -58,7 +57,7 @@ class Intercepts:
     levels: tuple[Levels, ...]
 
     @classmethod
-    def read(cls, calls: list[Call], table: Table) -> "Intercepts":
+    def read(cls, calls: list[Call], table: Table) -> Intercepts:
         columns = [tuple(str(argument.column) for argument in call.arguments) for call in calls]
         found = sorted(((c, group_levels(table, c)) for c in columns), key=lambda pair: -len(pair[1].names))
         groupings = tuple(Grouping(names, len(levels.names)) for names, levels in found)
@@ -103,7 +102,7 @@ class Intercepts:
             regression = regression.extend(np.eye(grouping.count)[levels.codes], 0.0, (block,))
         return regression if first else replace(regression, group=None)
 
-    def split(self, posterior: Posterior, laplace: Laplace) -> tuple[Posterior, "GroupEffects | None"]:
+    def split(self, posterior: Posterior, laplace: Laplace) -> tuple[Posterior, GroupEffects | None]:
         """Take everything about single groups out of the posterior, since it is saved only on request."""
         if not self.groupings:
             return posterior, None
@@ -139,8 +138,7 @@ def nested(fine: Array, coarse: Array) -> bool:
     return bool((owner[fine] == coarse).all())
 
 
-@record
-class GroupEffects:
+class GroupEffects(Record, tag="group_effects"):
     """Each group's intercept. ``labels`` has a tuple for each grouping.
 
     An integrated intercept is normal with this ``mean`` and ``sd``, and moves by ``slope`` with the

@@ -9,7 +9,7 @@ import numpy as np
 from semireg.arrays import Array, chunks
 from semireg.errors import SemiregError, listing
 from semireg.language.factors import Factor
-from semireg.records import record
+from semireg.records import Record
 from semireg.table import Table, Values
 from semireg.terms.coding import (
     Coded,
@@ -21,8 +21,7 @@ from semireg.terms.coding import (
 )
 
 
-@record
-class Product:
+class Product(Record, tag="product"):
     """Columns of the term ``label``, which may have more than one product."""
 
     label: str
@@ -44,8 +43,7 @@ class Product:
         )
 
 
-@record
-class Linear:
+class Linear(Record, tag="term.linear"):
     """Internal columns are ``(raw - shift) @ scaling``, and the user's coefficients ``to_user @ weights``.
 
     ``means`` are those of the raw columns, and ``spread`` their SDs.

@@ -18,7 +18,7 @@ from semireg.numerics.laplace import Laplace, approximate, row_information
 from semireg.numerics.network import Layer, Trained, train
 from semireg.numerics.regression import Block, Regression
 from semireg.progress import bar
-from semireg.records import record
+from semireg.records import Record
 from semireg.table import Table
 from semireg.terms.base import Columns, Study
 from semireg.terms.coding import Coded, Evaluated, check_width
@@ -27,8 +27,7 @@ from semireg.terms.prior import SLOPE_SD
 MOST_ROWS = 20_000  # for the nets that predict linear columns
 
 
-@record
-class Inputs:
+class Inputs(Record, tag="mlp_inputs"):
     """Each input, centred and scaled so that its columns have total variance 1."""
 
     factors: tuple[Coded, ...]
@@ -43,8 +42,7 @@ class Inputs:
         return (np.hstack([factor.columns(table) for factor in self.factors]) - self.means) / self.spread
 
 
-@record
-class Network:
+class Network(Record, tag="term.mlp"):
     """``features @ mixing`` is the offset, then the columns. ``alpha`` and ``gamma`` are by input."""
 
     kind: ClassVar[str] = "complex intercept"

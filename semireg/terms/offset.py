@@ -7,13 +7,12 @@ import numpy as np
 from semireg.language.call import Call
 from semireg.language.expression import Expression
 from semireg.numerics.regression import Block
-from semireg.records import record
+from semireg.records import Record
 from semireg.table import Table
 from semireg.terms.base import Columns
 
 
-@record
-class Offset:
+class Offset(Record, tag="term.offset"):
     kind: ClassVar[str] = "offset"
     covers: ClassVar[str] = "fixed at 1"
     blocks: ClassVar[tuple[Block, ...]] = ()

@@ -4,7 +4,7 @@ import numpy as np
 
 from semireg.arrays import Array
 from semireg.numerics.sampling import matrix_power
-from semireg.records import record
+from semireg.records import Record
 from semireg.schema import Variable
 from semireg.table import Table
 
@@ -12,8 +12,7 @@ FLAGGED = 0.005  # the share of ordinary rows
 FAR = 8.0  # this many SDs out in one column is always flagged
 
 
-@record
-class TableProfile:
+class TableProfile(Record, tag="table_profile"):
     """Scores above 1 are flagged. ``whitening`` is scaled so that 1 is a rare Mahalanobis distance."""
 
     names: tuple[str, ...]
@@ -22,7 +21,7 @@ class TableProfile:
     whitening: Array
 
     @classmethod
-    def learn(cls, table: Table, variables: tuple[Variable, ...]) -> "TableProfile":
+    def learn(cls, table: Table, variables: tuple[Variable, ...]) -> TableProfile:
         sample = table.take(slice(None, None, 1 + table.size // 50_000))
         numeric = (v.name for v in variables if v.kind == "number")
         # The rarer value of a two-valued column is not unusual, however rare.

@@ -15,7 +15,7 @@ from semireg.language.expression import Expression
 from semireg.language.factors import Factor
 from semireg.numerics.laplace import row_information
 from semireg.numerics.regression import Block
-from semireg.records import record
+from semireg.records import Record
 from semireg.table import Table
 from semireg.terms.base import Columns, Study
 from semireg.terms.coding import Coded, Evaluated, check_width
@@ -24,8 +24,7 @@ from semireg.terms.prior import SLOPE_SD
 MAX_KNOTS = 200
 
 
-@record
-class Smooth:
+class Smooth(Record, tag="term.smooth"):
     """Column ``j`` is the spline through ``heights[:, j]``, times column ``curve[j]`` of ``by``."""
 
     kind: ClassVar[str] = "complex intercept"

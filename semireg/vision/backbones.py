@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from semireg.errors import SemiregError, suggestion
-from semireg.records import Borrowed
+from semireg.records import UserObject
 from semireg.vision import networks
 from semireg.vision.hardware import seeded
 from semireg.vision.networks import Encoder, Standardise
 
-Backbone = str | Borrowed | None
+type Backbone = str | UserObject | None
 
 PAPER = "kovylov2021"
 
@@ -25,7 +25,7 @@ def is_own(backbone: Backbone) -> bool:
 
 
 def check(backbone: Any, size: int) -> None:
-    if isinstance(backbone, Borrowed):
+    if isinstance(backbone, UserObject):
         if not isinstance(backbone.value, nn.Module):
             found = type(backbone.value).__name__
             raise SemiregError(f"backbone={backbone.name} must be a torch.nn.Module, not a {found}.")
@@ -49,7 +49,7 @@ def _check_timm_name(name: Any) -> None:
 
 def encoder(backbone: Backbone, size: int, views: int = 1, pretrained: bool = False) -> Encoder:
     """A new encoder. Pixels are scaled to [0, 1], then normalised as a timm model's weights expect."""
-    if isinstance(backbone, Borrowed):
+    if isinstance(backbone, UserObject):
         trunk = copy.deepcopy(backbone.value).cpu()
     elif backbone is None:
         trunk = networks.built_in(size)
@@ -60,7 +60,7 @@ def encoder(backbone: Backbone, size: int, views: int = 1, pretrained: bool = Fa
     settings = getattr(trunk, "pretrained_cfg", {})
     mean, sd = (255 * np.resize(settings.get(key, plain), 3) for key, plain in (("mean", 0), ("std", 1)))
     # A caller's module may call `view`, which fails on channels-last tensors.
-    return Encoder(trunk, Standardise(mean, sd), views, channels_last=not isinstance(backbone, Borrowed))
+    return Encoder(trunk, Standardise(mean, sd), views, channels_last=not isinstance(backbone, UserObject))
 
 
 def _from_timm(name: str, size: int, pretrained: bool) -> nn.Module:
@@ -83,7 +83,7 @@ def _from_timm(name: str, size: int, pretrained: bool) -> nn.Module:
 
 def probe(model: Encoder, backbone: Backbone, size: int) -> int:
     """Count the encoder's features by running it, so that a net that cannot work fails before training."""
-    name = backbone.name if isinstance(backbone, Borrowed) else repr(backbone)
+    name = backbone.name if isinstance(backbone, UserObject) else repr(backbone)
     try:
         with seeded(0), torch.no_grad():
             return model.eval()(torch.zeros(2, size, size, 3)).shape[1]

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ import torch
 from semireg.arrays import Array
 from semireg.errors import SemiregError
 
-T = TypeVar("T")
 
 # Initialisers and dropout draw from torch's global generator, so threads must take turns with it.
 _GENERATOR = threading.RLock()
@@ -49,7 +48,7 @@ def spread(device: torch.device, job: int) -> torch.device:
     return device
 
 
-def within_memory(work: Callable[[int], T], batch: int, least: int) -> T:
+def within_memory[T](work: Callable[[int], T], batch: int, least: int) -> T:
     """Call ``work(batch)``, halving the batch for as long as the device runs out of memory."""
     while True:
         try:

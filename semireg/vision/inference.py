@@ -74,7 +74,7 @@ class Committee:
                 self.front = nn.Identity() if shared is None else restore(encoder, shared)
                 self.members: list[Any] = [restore(partial(member, w), w) for w in ensemble.members]
                 self._outputs(torch.zeros(1, size, size, 3, device=device))  # does each head fit its body?
-        except (SemiregError, torch.OutOfMemoryError):
+        except SemiregError, torch.OutOfMemoryError:
             raise
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise SemiregError(

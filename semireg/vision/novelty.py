@@ -7,7 +7,7 @@ from scipy.special import logsumexp, softmax, stdtrit
 
 from semireg.arrays import Array, chunks
 from semireg.errors import SemiregError
-from semireg.records import record
+from semireg.records import Record
 from semireg.vision.appearance import describe
 from semireg.vision.reading import Images
 
@@ -19,8 +19,7 @@ _MOST_COMPONENTS, _ROWS_A_COMPONENT = 8, 400
 _FEWEST_MEMBERS = 50
 
 
-@record
-class ImageProfile:
+class ImageProfile(Record, tag="image_profile"):
     """Aggregates of the training images' statistics. A score above 1 is a flag."""
 
     size: int
@@ -30,7 +29,7 @@ class ImageProfile:
     threshold: float
 
     @classmethod
-    def learn(cls, images: Images, groups: Array | None, seed: int) -> "ImageProfile":
+    def learn(cls, images: Images, groups: Array | None, seed: int) -> ImageProfile:
         if len(images) < 2:
             raise SemiregError("At least two training images are needed; give more rows.")
         rng = np.random.default_rng(seed)
@@ -38,7 +37,7 @@ class ImageProfile:
         statistics = describe(images, rows)
         components = int(np.clip(len(rows) // _ROWS_A_COMPONENT, 1, _MOST_COMPONENTS))
 
-        def mixture(part: Array) -> "ImageProfile":
+        def mixture(part: Array) -> ImageProfile:
             return cls(images.shape[1], *_fit_mixture(part, components), threshold=1.0)
 
         # A training row lies closer to a mixture that has seen it, or its sibling, than a new row would.

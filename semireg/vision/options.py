@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from semireg.errors import check_choice, check_count, check_flag
-from semireg.records import Borrowed
+from semireg.records import UserObject
 from semireg.vision.ensemble import LARGEST, MOST_MEMBERS, SMALLEST
 
 
@@ -12,7 +12,7 @@ class Options:
     """For ``members`` and ``epochs``, None leaves the choice to the size of the data and of the net."""
 
     size: int = 128
-    backbone: str | Borrowed | None = None
+    backbone: str | UserObject | None = None
     frozen: bool = False
     augment: str | None = "shift"
     members: int | None = None

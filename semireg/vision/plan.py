@@ -26,7 +26,7 @@ class Plan:
     features: int
 
     @classmethod
-    def of(cls, options: Options) -> "Plan":
+    def of(cls, options: Options) -> Plan:
         """Fetch the backbone and try it out."""
         backbone, size = options.backbone, options.size
         backbones.check(backbone, size)

@@ -17,7 +17,7 @@ from semireg.progress import bar
 from semireg.vision.cache import KEY, CachedImages, Shelf
 from semireg.vision.decoding import RULES, decode, fault, file_status, is_path
 
-Images = Array | CachedImages
+type Images = Array | CachedImages
 
 # Images go to disk if their files, or the pixels read from them, take more than this.
 LARGE_BYTES = 256_000_000
@@ -64,7 +64,7 @@ class _Column:
                 stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
                 self.keys[number] = _key(stamp, os.fsencode(Path(source).absolute()))
 
-    def decoded(self, numbers: Array) -> Generator[tuple[int, Array, int], None, None]:
+    def decoded(self, numbers: Array) -> Generator[tuple[int, Array, int]]:
         """Yield (position in ``numbers``, pixels, depth) for the sound images, and note the others."""
         # More threads would mostly wait for the interpreter, each holding a whole picture.
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))

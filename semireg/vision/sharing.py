@@ -23,7 +23,7 @@ class Features:
     values: Array
 
     @classmethod
-    def of(cls, backbone: Any, views: int, images: Any, values: Array) -> "Features":
+    def of(cls, backbone: Any, views: int, images: Any, values: Array) -> Features:
         return cls(_name(backbone), views, {key: row for row, key in enumerate(_digests(images))}, values)
 
 

@@ -26,7 +26,7 @@ class Candidates:
     kept: tuple[Call, ...]
 
     @classmethod
-    def read(cls, formula: Formula) -> "Candidates":
+    def read(cls, formula: Formula) -> Candidates:
         refused = [":".join(factor.label for factor in term) for term in formula.linear if len(term) > 1]
         refused += [call.label for call in formula.calls if call.function in ("s", "cnn")]
         if refused:

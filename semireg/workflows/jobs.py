@@ -3,12 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from semireg.errors import check_count, check_flag, gathered_warnings, warn
 from semireg.progress import bar
 
-T = TypeVar("T")
 
 MOST_QUOTED = 5
 
@@ -24,7 +23,7 @@ class Workers:
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
-    def run(self, description: str, jobs: Sequence[Callable[[], T]]) -> list[T]:
+    def run[T](self, description: str, jobs: Sequence[Callable[[], T]]) -> list[T]:
         import joblib
 
         streams = joblib.parallel.get_active_backend()[0].supports_return_generator
