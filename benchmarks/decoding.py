@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from semireg.arrays import chunks
-from semireg.vision.cache import clear_cache
-from semireg.vision.reading import read_images
+from semireg.util.arrays import chunks
+from semireg.vision.reading.cache import clear_cache
+from semireg.vision.reading.images import read_images
 
 DATA = Path(os.environ["SEMIREG_DATA"]) / "ham10000"
 

@@ -20,7 +20,7 @@ from sklearn.datasets import load_sample_images
 from sklearn.metrics import roc_auc_score
 
 from semireg.vision.novelty import ImageProfile
-from semireg.vision.reading import read_images
+from semireg.vision.reading.images import read_images
 
 SIZE, EACH = 128, 300
 

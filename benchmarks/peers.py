@@ -19,8 +19,8 @@ import statsmodels.formula.api as smf
 from common import continuous, data_folder, isic, isic_path, peak_megabytes, print_row, seconds, timed
 
 import semireg
-from semireg.methods.toolchain import compile_program, find_cmdstan
-from semireg.numerics.diagnostics import convergence
+from semireg.inference.diagnostics import convergence
+from semireg.inference.methods.toolchain import compile_program, find_cmdstan
 
 FORMULA = "target ~ age + sex + site"
 PRIOR = semireg.Normal(0, 5)

@@ -1,4 +1,4 @@
-"""Training speed beside the paper's net in a plain float32 loop, and memory on many files (Linux).
+"""TrainingRows speed beside the paper's net in a plain float32 loop, and memory on many files (Linux).
 
     python benchmarks/training.py speed
     python benchmarks/training.py scale [FILES ...]
@@ -22,7 +22,7 @@ from torch import nn
 
 import semireg
 from semireg.datasets import simulate_lesions
-from semireg.vision.networks import kovylov2021
+from semireg.vision.networks.layers import kovylov2021
 
 
 def paper_speed(images, y):

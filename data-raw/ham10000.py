@@ -12,7 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from semireg.datasets import load_ham10000
-from semireg.vision.reading import read_images
+from semireg.vision.reading.images import read_images
 
 PUBLISHED = {
     "lesion_id": "lesion_id",

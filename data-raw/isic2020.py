@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from semireg.datasets import load_isic2020
-from semireg.vision.reading import read_images
+from semireg.vision.reading.images import read_images
 
 PUBLISHED = [
     "image_name",

@@ -5,11 +5,11 @@ from importlib.metadata import version
 from semireg import datasets
 from semireg.api import fit, load
 from semireg.errors import SemiregError, SemiregWarning
-from semireg.methods import MCMC, MLE, TMVI, EvidenceARD, GaussVI
-from semireg.methods.toolchain import install_stan
-from semireg.result import Fit
+from semireg.fitted import Fit
+from semireg.inference.methods import MCMC, MLE, TMVI, EvidenceARD, GaussVI
+from semireg.inference.methods.toolchain import install_stan
 from semireg.terms.prior import Normal
-from semireg.vision.cache import clear_cache
+from semireg.vision.reading.cache import clear_cache
 from semireg.workflows.comparison import compare
 from semireg.workflows.selection import Selection, select_inputs
 from semireg.workflows.validation import CrossValidation, Resampling, cross_validate, resample

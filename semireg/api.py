@@ -6,17 +6,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from semireg import storage
-from semireg.arrays import torch_device
+from semireg.data.rows import MISSING, check_groups
+from semireg.data.source import Source
 from semireg.errors import check_choice, check_count, check_flag, warn
 from semireg.families import FAMILIES
-from semireg.fitting import fit_model
-from semireg.language.formula import Formula, read_formula
-from semireg.methods import METHODS
-from semireg.methods.base import Method, Run
-from semireg.problem import read_problem
-from semireg.result import Fit
-from semireg.rows import MISSING, check_groups
-from semireg.source import Source
+from semireg.fitted import Fit
+from semireg.formula.parser import Formula, read_formula
+from semireg.inference.methods import METHODS
+from semireg.inference.methods.base import Method, Run
+from semireg.model.fitting import fit_model
+from semireg.model.problem import read_problem
+from semireg.util.arrays import torch_device
 
 
 def fit(
@@ -69,10 +69,10 @@ def fit(
     settings, parsed = resolve_method(method), parse(formula, source, groups)
     problem = read_problem(parsed, source, FAMILIES[family], event, groups, missing)
     run = Run(int(seed), device, progress, n_jobs)
-    fitted, training = fit_model(parsed, problem, settings, prior, groups, run)
-    for message in fitted.details.warnings:
+    state, training = fit_model(parsed, problem, settings, prior, groups, run)
+    for message in state.details.warnings:
         warn(message)
-    return Fit(fitted, training)
+    return Fit(state, training)
 
 
 def load(path: str | os.PathLike[str], provide: Mapping[str, Any] | None = None) -> Fit:

@@ -5,7 +5,7 @@ import matplotlib
 import pandas as pd
 import pytest
 
-from semireg.files import cache_folder
+from semireg.util.files import cache_folder
 
 matplotlib.use("agg")
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import semireg
-from semireg.language.functions import KNOWN
+from semireg.formula.functions import KNOWN
 
 SECONDS, MEMORY = 10, 2 * 2**30  # for one case; beyond what the process holds at the start
 CUT, KNOTS, TABLE = 50, [40, 60], {"arm": 1, "leg": 2}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from semireg.families import FAMILIES
-from semireg.numerics.regression import Block, Regression
+from semireg.inference.regression import Block, Regression
 
 
 def example(name, grouped=False):

@@ -11,19 +11,19 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import semireg
-from semireg.arrays import namespace
-from semireg.cells import numbers_in
+from semireg.data.cells import numbers_in
 from semireg.families import FAMILIES
 from semireg.families.base import Family, Score
-from semireg.language import factors
-from semireg.language.expression import Expression
-from semireg.methods import METHODS
-from semireg.methods.base import Method, Solution
-from semireg.numerics.posterior import Posterior
-from semireg.numerics.regression import Block
-from semireg.records import Record
+from semireg.formula import factors
+from semireg.formula.expression import Expression
+from semireg.inference.methods import METHODS
+from semireg.inference.methods.base import Method, Solution
+from semireg.inference.posterior import Posterior
+from semireg.inference.regression import Block
 from semireg.terms import LEARNERS
 from semireg.terms.base import Columns
+from semireg.util.arrays import namespace
+from semireg.util.records import Record
 
 
 class Exponential(Family, tag="family.exponential"):
@@ -59,8 +59,8 @@ class Wave(Record, tag="term.wave"):
         angle = self.expression.numbers(table)
         return Columns(np.column_stack([np.sin(angle), np.cos(angle)]))
 
-    def learn(self, study):
-        return self, self.columns(study.table)
+    def learn(self, context):
+        return self, self.columns(context.table)
 
 
 @dataclass(frozen=True)

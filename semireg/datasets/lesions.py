@@ -3,9 +3,9 @@
 import numpy as np
 import pandas as pd
 
-from semireg.arrays import Array, chunks
 from semireg.datasets.simulation import check_number, generator, logistic
 from semireg.errors import check_count
+from semireg.util.arrays import Array, chunks
 
 _MEAN_AGE, _AGE_SD = 55.0, 12.0
 

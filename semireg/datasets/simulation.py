@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from semireg.arrays import Array
 from semireg.errors import SemiregError, check_count
+from semireg.util.arrays import Array
 
 
 def check_number(what: str, value: Any, least: float, most: float) -> None:

@@ -5,10 +5,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from semireg.arrays import Array, Tensor, namespace
+from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.records import Record
-from semireg.table import Table
+from semireg.util.arrays import Array, Tensor, namespace
+from semireg.util.records import Record
 
 
 class Score(NamedTuple):

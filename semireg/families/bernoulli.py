@@ -4,11 +4,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from semireg.arrays import Array, Tensor
-from semireg.cells import label, levels_in, number, numbers_of
+from semireg.data.cells import label, levels_in, number, numbers_of
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing
 from semireg.families.base import Family, Score, expit, logistic, logistic_slope
-from semireg.table import Levels, Table
+from semireg.util.arrays import Array, Tensor
 
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
 

@@ -6,11 +6,11 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import betainc, logsumexp, pdtr
 
-from semireg.arrays import Array, Tensor, chunks, namespace, special
-from semireg.cells import numbers_in
+from semireg.data.cells import numbers_in
+from semireg.data.table import Table, which_rows
 from semireg.errors import SemiregError
 from semireg.families.base import Family, Score, logistic, logistic_slope
-from semireg.table import Table, which_rows
+from semireg.util.arrays import Array, Tensor, chunks, namespace, special
 
 
 def _exp(eta: Tensor) -> Tensor:

@@ -5,11 +5,11 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import stdtrit
 
-from semireg.arrays import Array, Tensor, namespace
-from semireg.cells import numbers_in
+from semireg.data.cells import numbers_in
+from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.families.base import Family, Score
-from semireg.table import Table
+from semireg.util.arrays import Array, Tensor, namespace
 
 _HALF_LOG_TWO_PI = float(np.log(2 * np.pi)) / 2
 

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy.special import logit
 
-from semireg.arrays import Array, Tensor, namespace
-from semireg.cells import levels_in, numbers_of
+from semireg.data.cells import levels_in, numbers_of
+from semireg.data.schema import conform
+from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.families.base import Family, Score, expit, logistic, logistic_slope, refuse_event
-from semireg.schema import conform
-from semireg.table import Table
+from semireg.util.arrays import Array, Tensor, namespace
 
 MAX_CLASSES = 50
 

@@ -5,21 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from semireg.errors import SemiregError, listing
-from semireg.report.details import Fitted
-from semireg.report.integrity import check_fitted
+from semireg.model.state import FitState
 from semireg.storage.archive import read_archive, write_archive
 from semireg.storage.encoding import Decoder, encode
+from semireg.storage.integrity import check_fitted
 from semireg.storage.migrations import migrate
 
 
-def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
+def save(state: FitState, path: str | os.PathLike[str]) -> None:
     target = _resolved(path)
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise SemiregError(f"cannot save to {str(path)!r}: name a file in a folder that exists.")
-    write_archive(encode(fitted), target)
+    write_archive(encode(state), target)
 
 
-def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> Fitted:
+def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> FitState:
     if not isinstance(provide, Mapping):
         raise SemiregError("provide must be a dict from names in the formula to functions or networks.")
     if not _resolved(path).is_file():
@@ -27,10 +27,10 @@ def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> Fitted:
     decoder = Decoder(provide)
     with _resolved(path).open("rb") as file:
         try:
-            fitted = decoder.decode(migrate(*read_archive(file)))
-            if not isinstance(fitted, Fitted):
+            state = decoder.decode(migrate(*read_archive(file)))
+            if not isinstance(state, FitState):
                 raise ValueError("no fit inside")
-            check_fitted(fitted)
+            check_fitted(state)
         except SemiregError as error:
             raise SemiregError(f"cannot load {str(path)!r}: {error}") from error
         except Exception as error:  # whatever is wrong with the file, the remedy is the same
@@ -43,7 +43,7 @@ def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> Fitted:
             f"this model uses the caller's own {listing(decoder.lacking)}, and a saved file holds no code. "
             f"Pass the same again: semireg.load(path, provide={{{example}}})."
         )
-    return fitted
+    return state
 
 
 def _resolved(path: object) -> Path:

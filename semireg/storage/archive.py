@@ -10,9 +10,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from semireg.arrays import Array
 from semireg.errors import SemiregError
-from semireg.files import replacing
+from semireg.util.arrays import Array
+from semireg.util.files import replacing
 
 FORMAT = 2
 MAX_BYTES = 16 * 2**30

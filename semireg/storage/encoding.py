@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from semireg.arrays import Array
-from semireg.records import RECORDS, Record, UserObject
 from semireg.storage.archive import Tree
+from semireg.util.arrays import Array
+from semireg.util.records import RECORDS, Record, UserObject
 
 _LARGEST_INTEGER = 2**63 - 1
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from semireg.language.call import Call
-from semireg.table import Table
+from semireg.data.table import Table
+from semireg.formula.call import Call
 from semireg.terms import cnn, mlp, smooth
 from semireg.terms.base import Learner
 

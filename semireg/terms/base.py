@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from semireg.arrays import Array
-from semireg.numerics.regression import Block, Regression
-from semireg.table import Table
+from semireg.data.table import Table
+from semireg.inference.regression import Block, Regression
+from semireg.util.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Study:
+class FitContext:
     """The training rows, as a term sees them.
 
     ``regression`` holds the outcome, the family and the terms learnt so far, one row for each row of
@@ -71,5 +71,5 @@ class Term(Protocol):
 class Learner(Protocol):
     """A term whose arguments and data are checked, and whose long work is still to do."""
 
-    def learn(self, study: Study) -> tuple[Term, Columns]:
+    def learn(self, context: FitContext) -> tuple[Term, Columns]:
         """Return the fitted term, and its columns on the training rows."""

@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from semireg.arrays import Array, torch_device
+from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.language.call import Call
-from semireg.numerics.laplace import approximate
-from semireg.numerics.regression import Block, Regression
-from semireg.records import Record
-from semireg.table import Table
-from semireg.terms.base import Columns, Learner, Study
-from semireg.vision.ensemble import Ensemble
+from semireg.formula.call import Call
+from semireg.inference.laplace import approximate
+from semireg.inference.regression import Block, Regression
+from semireg.terms.base import Columns, FitContext, Learner
+from semireg.util.arrays import Array, torch_device
+from semireg.util.records import Record
+from semireg.vision.adjustment.regression_calibration import calibration, gain, unflattened
+from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.novelty import ImageProfile
-from semireg.vision.options import Options
-from semireg.vision.reading import Images, read_images
-from semireg.vision.unread import calibration, gain, unflattened
+from semireg.vision.reading.images import Images, read_images
+from semireg.vision.training.options import Options
 
 if TYPE_CHECKING:
-    from semireg.vision.inference import Committee
-    from semireg.vision.plan import Plan
-    from semireg.vision.training import Task
+    from semireg.vision.networks.committee import Committee
+    from semireg.vision.training.loop import Task
+    from semireg.vision.training.plan import Plan
 
 # The score's weight is near 1 and the other columns have SDs below 1, so this hardly shrinks them.
 # Shrinking them would hand part of the image's effect back to the covariates.
@@ -62,7 +62,7 @@ class CNN(Record, tag="term.cnn"):
 
     @cached_property
     def _committee(self) -> Committee:
-        from semireg.vision.inference import Committee
+        from semireg.vision.networks.committee import Committee
 
         return Committee(self.ensemble, torch_device(None))
 
@@ -100,7 +100,7 @@ def prepare(call: Call, table: Table, progress: bool) -> Learner:
         raise SemiregError(f"{call.label} takes the plain name of a column of images, as in cnn(image).")
     options = Options(**call.settings(**asdict(Options())))
     options.check(call.label)
-    from semireg.vision.plan import Plan
+    from semireg.vision.training.plan import Plan
 
     plan = Plan.of(options)
     return _Learner(
@@ -115,14 +115,21 @@ class _Learner:
     plan: Plan
     images: Images
 
-    def learn(self, study: Study) -> tuple[CNN, Columns]:
-        from semireg.vision import last_layer
-        from semireg.vision.members import train_members
+    def learn(self, context: FitContext) -> tuple[CNN, Columns]:
+        from semireg.vision.adjustment import last_layer
+        from semireg.vision.training.members import train_members
 
-        regression, mode = replace(study.regression, group=None), self.plan.options.last_layer
-        task, device = _task(regression, study.sources, mode == "held_out"), torch_device(study.device)
+        regression, mode = replace(context.regression, group=None), self.plan.options.last_layer
+        task, device = _task(regression, context.sources, mode == "held_out"), torch_device(context.device)
         members = train_members(
-            self.plan, self.images, task, study.groups, study.seed, device, study.progress, study.n_jobs
+            self.plan,
+            self.images,
+            task,
+            context.groups,
+            context.seed,
+            device,
+            context.progress,
+            context.n_jobs,
         )
         if mode == "held_out":
             residuals = task.family.score(task.y[:, None], task.offset[:, None], task.aux[:, None]).eta
@@ -145,7 +152,7 @@ class _Learner:
             blocks=blocks,
             ensemble=replace(ensemble, members=ensemble.members[:kept]),
             fixed=regression.unit if mode == "fixed" else None,
-            profile=ImageProfile.learn(self.images, study.groups, study.seed),
+            profile=ImageProfile.learn(self.images, context.groups, context.seed),
             history={name: losses[:kept] for name, losses in members.history.items()},
         )
         return term, part
@@ -189,7 +196,7 @@ def _corrected(
 
 def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_covariates: bool) -> Task:
     """What the nets learn, starting from the fit without the image."""
-    from semireg.vision.training import Task
+    from semireg.vision.training.loop import Task
 
     weights, aux = np.split(approximate(regression, bayesian=True).mode, [regression.width])
     linear = regression.design[:, : len(sources)]

@@ -7,14 +7,14 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms.contrasts import Contrasts, ContrastsRegistry
 
-from semireg import cells
-from semireg.arrays import Array
+from semireg.data import cells
+from semireg.data.schema import conform, match
+from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError, listing
-from semireg.language.expression import Expression
-from semireg.language.factors import Factor
-from semireg.records import Record
-from semireg.schema import conform, match
-from semireg.table import Levels, Table, Values
+from semireg.formula.expression import Expression
+from semireg.formula.factors import Factor
+from semireg.util.arrays import Array
+from semireg.util.records import Record
 
 MAX_COLUMNS = 2_000
 MAX_CELLS = 1_000_000_000

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from semireg.arrays import Array
-from semireg.cells import levels_in
+from semireg.data.cells import levels_in
+from semireg.data.schema import match, read_columns
+from semireg.data.source import Source
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError
-from semireg.language.call import Call
-from semireg.numerics.laplace import Laplace
-from semireg.numerics.posterior import Posterior
-from semireg.numerics.priors import SCALE_PRIOR
-from semireg.numerics.quadrature import Groups
-from semireg.numerics.regression import Block, Regression
-from semireg.records import Record
-from semireg.schema import match, read_columns
-from semireg.source import Source
-from semireg.table import Levels, Table
+from semireg.formula.call import Call
+from semireg.inference.laplace import Laplace
+from semireg.inference.posterior import Posterior
+from semireg.inference.priors import SCALE_PRIOR
+from semireg.inference.quadrature import GroupedLikelihood
+from semireg.inference.regression import Block, Regression
 from semireg.terms.coding import check_width
+from semireg.util.arrays import Array
+from semireg.util.records import Record
 
 MAX_CROSSED = 500
 _JOINT = "\x1f"  # joins the labels of combined columns; no label holds it
@@ -107,7 +107,7 @@ class Intercepts:
         if not self.groupings:
             return posterior, None
         width, crossed = laplace.regression.width, sum(grouping.count for grouping in self.groupings[1:])
-        if isinstance(laplace.likelihood, Groups):
+        if isinstance(laplace.likelihood, GroupedLikelihood):
             mean, sd, slope = laplace.likelihood.intercepts(posterior.mean)
         else:
             count = self.groupings[0].count

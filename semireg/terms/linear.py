@@ -6,11 +6,9 @@ from math import prod
 
 import numpy as np
 
-from semireg.arrays import Array, chunks
+from semireg.data.table import Table, Values
 from semireg.errors import SemiregError, listing
-from semireg.language.factors import Factor
-from semireg.records import Record
-from semireg.table import Table, Values
+from semireg.formula.factors import Factor
 from semireg.terms.coding import (
     Coded,
     Evaluated,
@@ -19,6 +17,8 @@ from semireg.terms.coding import (
     product_columns,
     product_names,
 )
+from semireg.util.arrays import Array, chunks
+from semireg.util.records import Record
 
 
 class Product(Record, tag="product"):

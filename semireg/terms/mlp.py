@@ -9,20 +9,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from semireg.arrays import Array
+from semireg.data.table import Table
 from semireg.errors import SemiregError, check_count
 from semireg.families.gaussian import Gaussian
-from semireg.language.call import Call
-from semireg.language.factors import Factor
-from semireg.numerics.laplace import Laplace, approximate, row_information
-from semireg.numerics.network import Layer, Trained, train
-from semireg.numerics.regression import Block, Regression
-from semireg.progress import bar
-from semireg.records import Record
-from semireg.table import Table
-from semireg.terms.base import Columns, Study
+from semireg.formula.call import Call
+from semireg.formula.factors import Factor
+from semireg.inference.laplace import Laplace, approximate, row_information
+from semireg.inference.network import Layer, Trained, train
+from semireg.inference.regression import Block, Regression
+from semireg.terms.base import Columns, FitContext
 from semireg.terms.coding import Coded, Evaluated, check_width
 from semireg.terms.prior import SLOPE_SD
+from semireg.util.arrays import Array
+from semireg.util.progress import bar
+from semireg.util.records import Record
 
 MOST_ROWS = 20_000  # for the nets that predict linear columns
 
@@ -75,22 +75,22 @@ class _Learner:
     inputs: Inputs
     hidden: int
 
-    def learn(self, study: Study) -> tuple[Network, Columns]:
-        inputs, base = self.inputs.values(study.table), approximate(study.regression)
+    def learn(self, context: FitContext) -> tuple[Network, Columns]:
+        inputs, base = self.inputs.values(context.table), approximate(context.regression)
         own = [frozenset(factor.expression.columns) for factor in self.inputs.factors]
-        shared = np.repeat([names in study.sources for names in own], self.inputs.sizes)
-        net, predictors = self._train(base, inputs, study, frozenset().union(*own))
+        shared = np.repeat([names in context.sources for names in own], self.inputs.sizes)
+        net, predictors = self._train(base, inputs, context, frozenset().union(*own))
         features = _features(inputs, net.layer, predictors)
         _, direct, predicted, value, jacobian = np.split(
             np.eye(features.shape[1]), np.cumsum([1, len(shared), len(predictors), 1]), axis=1
         )
-        information, unit = row_information(study.regression, base.mode), study.regression.unit
+        information, unit = row_information(context.regression, base.mode), context.regression.unit
 
         # Scaled by their prior SDs, the weights that were not pruned are standard normal.
         sds = np.repeat(net.sds, np.append(self.inputs.sizes, [1, 1]) * self.hidden)
         basis, mode = (jacobian * sds)[:, sds > 0], net.layer.vector[sds > 0] / sds[sds > 0]
         covers = f"all {len(sds)} weights, linearised"
-        sampled = study.method not in ("evidence_ard", "mle")
+        sampled = context.method not in ("evidence_ard", "mle")
         if sampled:
             turn = _informed_directions(features @ basis, information)
             basis, mode = basis @ turn, mode @ turn
@@ -120,7 +120,7 @@ class _Learner:
         return term, Columns(result[:, 1:], result[:, 0])
 
     def _train(
-        self, base: Laplace, inputs: Array, study: Study, used: frozenset[str]
+        self, base: Laplace, inputs: Array, context: FitContext, used: frozenset[str]
     ) -> tuple[Trained, tuple[Layer, ...]]:
         """The best start for the outcome, and a net for each linear column that the inputs help to predict.
 
@@ -131,21 +131,21 @@ class _Learner:
 
         rows = slice(None, None, 1 + len(inputs) // MOST_ROWS)
         columns = [
-            study.regression.design[rows, j] for j, names in enumerate(study.sources) if not names <= used
+            context.regression.design[rows, j] for j, names in enumerate(context.sources) if not names <= used
         ]
-        problems = [(base, inputs, self.hidden)] * study.restarts
+        problems = [(base, inputs, self.hidden)] * context.restarts
         problems += [(_about_its_mean(column), inputs[rows], 8) for column in columns if np.ptp(column) > 0]
         jobs = (
-            delayed(train)(start, values, self.inputs.sizes, hidden, (study.seed, i))
+            delayed(train)(start, values, self.inputs.sizes, hidden, (context.seed, i))
             for i, (start, values, hidden) in enumerate(problems)
         )
         nets = []
-        with bar(self.label, len(problems), study.progress) as progress:
-            for net in Parallel(study.n_jobs, return_as="generator")(jobs):
+        with bar(self.label, len(problems), context.progress) as progress:
+            for net in Parallel(context.n_jobs, return_as="generator")(jobs):
                 nets.append(net)
                 progress.update()
-        best = max(nets[: study.restarts], key=lambda net: (net.converged, net.log_evidence))
-        return best, tuple(net.layer for net in nets[study.restarts :] if net.gamma[:-2].any())
+        best = max(nets[: context.restarts], key=lambda net: (net.converged, net.log_evidence))
+        return best, tuple(net.layer for net in nets[context.restarts :] if net.gamma[:-2].any())
 
 
 def _about_its_mean(column: Array) -> Laplace:

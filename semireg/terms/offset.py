@@ -4,12 +4,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from semireg.language.call import Call
-from semireg.language.expression import Expression
-from semireg.numerics.regression import Block
-from semireg.records import Record
-from semireg.table import Table
+from semireg.data.table import Table
+from semireg.formula.call import Call
+from semireg.formula.expression import Expression
+from semireg.inference.regression import Block
 from semireg.terms.base import Columns
+from semireg.util.records import Record
 
 
 class Offset(Record, tag="term.offset"):

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from semireg.arrays import Array
 from semireg.errors import SemiregError, listing, suggestion
 from semireg.families import Family
-from semireg.numerics.regression import Block, Regression
-from semireg.numerics.sampling import matrix_power
+from semireg.inference.regression import Block, Regression
+from semireg.inference.sampling import matrix_power
 from semireg.terms.linear import Linear
+from semireg.util.arrays import Array
 
 SLOPE_SD = 2.5
 CONSTANT_SD = 5.0

@@ -8,18 +8,18 @@ import numpy as np
 import pandas as pd
 from scipy.interpolate import CubicSpline
 
-from semireg.arrays import Array
+from semireg.data.table import Table
 from semireg.errors import SemiregError, check_count
-from semireg.language.call import Call
-from semireg.language.expression import Expression
-from semireg.language.factors import Factor
-from semireg.numerics.laplace import row_information
-from semireg.numerics.regression import Block
-from semireg.records import Record
-from semireg.table import Table
-from semireg.terms.base import Columns, Study
+from semireg.formula.call import Call
+from semireg.formula.expression import Expression
+from semireg.formula.factors import Factor
+from semireg.inference.laplace import row_information
+from semireg.inference.regression import Block
+from semireg.terms.base import Columns, FitContext
 from semireg.terms.coding import Coded, Evaluated, check_width
 from semireg.terms.prior import SLOPE_SD
+from semireg.util.arrays import Array
+from semireg.util.records import Record
 
 MAX_KNOTS = 200
 
@@ -60,12 +60,12 @@ class _Learner:
     by: Coded | None
     knots: Array
 
-    def learn(self, study: Study) -> tuple[Smooth, Columns]:
-        table, unit = study.table, study.regression.unit
+    def learn(self, context: FitContext) -> tuple[Smooth, Columns]:
+        table, unit = context.table, context.regression.unit
         x = _unit_interval(self.expression.numbers(table), self.knots)
         masks = np.ones((table.size, 1)) if self.by is None else self.by.columns(table)
-        lines = self._new_lines(study, x, masks)
-        has_slope = frozenset(self.expression.columns) in study.sources
+        lines = self._new_lines(context, x, masks)
+        has_slope = frozenset(self.expression.columns) in context.sources
         if has_slope and 0 < lines[:, 1].sum() < len(lines) and self.by is not None:
             raise SemiregError(
                 f"beside {self.label}, the linear term in {self.expression.label} would describe "
@@ -73,7 +73,7 @@ class _Learner:
             )
         trend = has_slope and not lines[:, 1].any()
         # Weighted as the likelihood weights rows, the slope beside the smooth stays that of a plain line.
-        weights = row_information(study.regression) if trend else np.ones(table.size)
+        weights = row_information(context.regression) if trend else np.ones(table.size)
         wiggles = _wiggles(self.knots, x, weights)
         line = np.column_stack(
             [np.ones(len(self.knots)), (_unit_interval(self.knots, self.knots) - x.mean()) / x.std()]
@@ -101,13 +101,13 @@ class _Learner:
         )
         return term, term.columns(table)
 
-    def _new_lines(self, study: Study, x: Array, masks: Array) -> Array:
+    def _new_lines(self, context: FitContext, x: Array, masks: Array) -> Array:
         """For each curve, whether its constant and its slope are new to the unpenalised columns."""
-        regression = study.regression
+        regression = context.regression
         fixed = np.repeat(
             [not block.learnt for block in regression.blocks], [b.size for b in regression.blocks]
         )
-        fixed[: len(study.sources)] = True
+        fixed[: len(context.sources)] = True
         candidates = [column for mask in masks.T for column in (mask, mask * (x - x.mean()))]
         columns = np.column_stack([regression.design[:, fixed], *candidates])
         gram = columns.T @ columns

@@ -5,8 +5,8 @@ Saved models hold aggregates of these, so a change to any of them changes the sa
 
 import numpy as np
 
-from semireg.arrays import Array, chunks
-from semireg.vision.reading import Images
+from semireg.util.arrays import Array, chunks
+from semireg.vision.reading.images import Images
 
 _GRID = 8
 # Added before logarithms, in grey levels: differences far below one level mean nothing.

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import logsumexp, softmax, stdtrit
 
-from semireg.arrays import Array, chunks
 from semireg.errors import SemiregError
-from semireg.records import Record
+from semireg.util.arrays import Array, chunks
+from semireg.util.records import Record
 from semireg.vision.appearance import describe
-from semireg.vision.reading import Images
+from semireg.vision.reading.images import Images
 
 FLAG_RATE = 0.04
 _MOST_ROWS = 4000

@@ -1,0 +1,1 @@
+"""Procedures that call ``fit`` many times."""

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from semireg.arrays import Array
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError
-from semireg.language.call import Call
-from semireg.language.expression import Expression
-from semireg.language.factors import Factor
-from semireg.language.formula import Formula
-from semireg.table import Levels, Table
+from semireg.formula.call import Call
+from semireg.formula.expression import Expression
+from semireg.formula.factors import Factor
+from semireg.formula.parser import Formula
 from semireg.terms.coding import Evaluated
+from semireg.util.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,19 @@ import numpy as np
 import pandas as pd
 
 from semireg import api
-from semireg.arrays import Array, torch_device
+from semireg.data.rows import MISSING, dropped_rows
+from semireg.data.schema import read_columns, read_new
+from semireg.data.source import Source
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, check_choice, check_count, gathered_warnings, suggestion, warn
+from semireg.evaluation.held_out import HeldOut, cut_off, score_rows
 from semireg.families import FAMILIES, Family
-from semireg.language.formula import Formula
-from semireg.problem import read_problem, read_sample
-from semireg.report.held_out import HeldOut, cut_off, score_rows
-from semireg.result import Fit
-from semireg.rows import MISSING, dropped_rows
-from semireg.schema import read_columns, read_new
-from semireg.source import Source
-from semireg.table import Levels, Table
+from semireg.fitted import Fit
+from semireg.formula.parser import Formula
+from semireg.model.problem import read_problem, read_sample
 from semireg.terms import LEARNERS
-from semireg.vision.sharing import Features, sharing
+from semireg.util.arrays import Array, torch_device
+from semireg.vision.networks.sharing import Features, sharing
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Cohort:
         try:
             with sharing(self.features):
                 fit = self.fit(formula, train, **changes)
-                table = read_new(fit._fitted.model.variables, self.frame.iloc[test])
-                found = score_rows(fit._fitted, table, self.y[test])
+                table = read_new(fit._state.model.variables, self.frame.iloc[test])
+                found = score_rows(fit._state, table, self.y[test])
         except SemiregError as error:
             raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
         if sensitivity is None:
@@ -97,7 +97,7 @@ def prepared(cohort: Cohort, formula: Formula, table: Table, progress: bool) -> 
 
 
 def _features(learner: Any, device: Any, progress: bool) -> Features:
-    from semireg.vision.members import frozen_features
+    from semireg.vision.training.members import frozen_features
 
     plan, images = learner.plan, learner.images
     values = frozen_features(plan, images, torch_device(device), progress)

@@ -6,9 +6,9 @@ from typing import Any
 import pandas as pd
 
 from semireg.errors import SemiregError
-from semireg.report import evaluation, held_out
-from semireg.report.coefficients import limits
-from semireg.result import Fit
+from semireg.evaluation import held_out, scoring
+from semireg.fitted import Fit
+from semireg.results.coefficients import limits
 
 
 def compare(
@@ -41,7 +41,7 @@ def compare(
     for name, fit in fits.items() if threshold is not None else ():
         if name not in cuts:
             raise SemiregError(f"threshold= has no cut-off for {name!r}. Give one for each model.")
-        held_out.check_cut_off(fit._fitted.model.family, "threshold", cuts[name])
-    found, codes = held_out.read([fit._fitted for fit in fits.values()], data, groups)
+        held_out.check_cut_off(fit._state.model.family, "threshold", cuts[name])
+    found, codes = held_out.read([fit._state for fit in fits.values()], data, groups)
     models = {name: rows.cut(cuts[name]) for name, rows in zip(fits, found, strict=True)}
-    return evaluation.comparison(models, codes, alpha, seed)
+    return scoring.comparison(models, codes, alpha, seed)

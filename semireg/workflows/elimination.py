@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from semireg.arrays import Array
-from semireg.language.formula import Formula
-from semireg.methods import EvidenceARD
+from semireg.formula.parser import Formula
+from semireg.inference.methods import EvidenceARD
+from semireg.util.arrays import Array
 from semireg.workflows.candidates import Candidates, association
 from semireg.workflows.cohort import Cohort
 from semireg.workflows.jobs import Workers

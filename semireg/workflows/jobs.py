@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from semireg.errors import check_count, check_flag, gathered_warnings, warn
-from semireg.progress import bar
-
+from semireg.util.progress import bar
 
 MOST_QUOTED = 5
 

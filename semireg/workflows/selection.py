@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from semireg import api
-from semireg.arrays import Array
+from semireg.data.source import Source
 from semireg.errors import SemiregError, check_count, check_fraction, listing, warn
-from semireg.methods import EvidenceARD
-from semireg.report import evaluation
-from semireg.report.held_out import HeldOut, cut_off
-from semireg.report.plots.selection import selection_scores
-from semireg.result import Fit
-from semireg.source import Source
+from semireg.evaluation import scoring
+from semireg.evaluation.held_out import HeldOut, cut_off
+from semireg.fitted import Fit
+from semireg.inference.methods import EvidenceARD
+from semireg.plots.selection import selection_scores
+from semireg.util.arrays import Array
 from semireg.workflows.candidates import Candidates, association
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.elimination import Elimination
@@ -185,7 +185,7 @@ class _Search:
         parts = iter(plan.workers.run("Cross-validating", jobs))
         self._tested |= {key: [next(parts) for _ in self.tests] for key in new}
         for inputs, units in models:
-            means = pd.DataFrame(map(evaluation.estimates, self._tested[_key(inputs, units)])).mean()
+            means = pd.DataFrame(map(scoring.estimates, self._tested[_key(inputs, units)])).mean()
             row = {"size": len(inputs), "hidden": units, "ranked_with": ranked_with, **means.filter(["auc"])}
             self._rows.append(row | {"cross_entropy": -means["log_score"], "inputs": inputs})
 
@@ -204,7 +204,7 @@ class _Search:
             for name, row in (("perceptron", perceptron), ("network", network))
         }
         groups = None if cohort.groups is None else cohort.groups[np.concatenate(self.tests)]
-        return evaluation.comparison(models, groups, 0.05, cohort.seed)
+        return scoring.comparison(models, groups, 0.05, cohort.seed)
 
 
 def _key(inputs: list[str], hidden: int) -> tuple[tuple[str, ...], int]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from semireg.arrays import Array
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing, warn
-from semireg.language.expression import Expression
-from semireg.language.formula import Formula
-from semireg.table import Levels, Table
+from semireg.formula.expression import Expression
+from semireg.formula.parser import Formula
+from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort
 
 TRIES = 20

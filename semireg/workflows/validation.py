@@ -10,16 +10,16 @@ import numpy as np
 import pandas as pd
 
 from semireg import api
-from semireg.arrays import Array
+from semireg.data.schema import read_columns
+from semireg.data.source import Source
+from semireg.data.table import Levels
 from semireg.errors import SemiregError, check_count, check_fraction
-from semireg.language.formula import Formula
-from semireg.report import evaluation
-from semireg.report.coefficients import limits
-from semireg.report.held_out import HeldOut, check_cut_off, labelled
-from semireg.report.plots import performance
-from semireg.schema import read_columns
-from semireg.source import Source
-from semireg.table import Levels
+from semireg.evaluation import scoring
+from semireg.evaluation.held_out import HeldOut, check_cut_off, labelled
+from semireg.formula.parser import Formula
+from semireg.plots import performance
+from semireg.results.coefficients import limits
+from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers
 from semireg.workflows.splits import Splitter, strata_of
@@ -122,10 +122,10 @@ def cross_validate(
     mean[cohort.used[order]], fold[cohort.used[order]] = rows.mean, split[order]
     codes = None if cohort.groups is None else cohort.groups[order]
     return CrossValidation(
-        evaluation.scores(rows, codes, alpha, cohort.seed),
+        scoring.scores(rows, codes, alpha, cohort.seed),
         labelled(cohort.family, mean, cohort.index),
         pd.Series(fold, cohort.index, "Int64", "fold"),
-        pd.DataFrame(map(evaluation.estimates, parts), pd.Index([split[t[0]] for t in tests], name="fold")),
+        pd.DataFrame(map(scoring.estimates, parts), pd.Index([split[t[0]] for t in tests], name="fold")),
         _rows=rows,
         _groups=codes,
     )
@@ -175,7 +175,7 @@ def resample(
     cohort = prepared(cohort, parsed, table, progress)
     parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
 
-    each = pd.DataFrame(map(evaluation.estimates, parts)).rename_axis("repeat")
+    each = pd.DataFrame(map(scoring.estimates, parts)).rename_axis("repeat")
     scores = each.quantile([0.5, 0.25, 0.75]).T.set_axis(
         ["median", "lower_quartile", "upper_quartile"], axis=1
     )

@@ -1,0 +1,70 @@
+"""Choose the one set of rows that every term is fitted on."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from semireg.data.schema import Variable, read_columns
+from semireg.data.source import Source
+from semireg.data.table import Levels, Table, is_missing, which_rows
+from semireg.errors import SemiregError, listing
+
+MISSING = ("drop", "raise", "impute")
+FEW_GROUPS = 20  # with fewer, robust and bootstrap intervals are rough
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows used, and the counts by column of missing values that were dropped or imputed."""
+
+    table: Table
+    variables: tuple[Variable, ...]
+    total: int
+    dropped: dict[str, int]
+    imputed: dict[str, int]
+
+
+def choose_rows(source: Source, predictors: dict[str, str], others: dict[str, str], missing: str) -> Sample:
+    """Both dicts map columns to their roles. ``others``, the outcome and groups, are never imputed."""
+    table = read_columns(source, others | predictors)
+    total = table.size
+    gaps = {name: gap for name, values in table.columns.items() if (gap := is_missing(values)).any()}
+    if gaps and missing == "raise":
+        found = listing(f"{name!r} ({which_rows(table.index, gap)})" for name, gap in gaps.items())
+        raise SemiregError(f"values are missing in {found}. Fill them, or pass missing='drop' or 'impute'.")
+    fillable = [
+        n for n, role in predictors.items() if missing == "impute" and role != "image" and n not in others
+    ]
+    dropped = {name: int(gap.sum()) for name, gap in gaps.items() if name not in fillable}
+    if dropped:
+        table = table.take(~np.logical_or.reduce([gaps[name] for name in dropped]))
+    if table.size < 2:
+        reason = f" Missing values: {counts(dropped)}." if dropped else ""
+        raise SemiregError(f"too few rows to fit: {table.size} of {total} are complete.{reason}")
+    columns = {name: v.in_use() if isinstance(v, Levels) else v for name, v in table.columns.items()}
+    imputed = {name: count for name in fillable if (count := int(is_missing(columns[name]).sum()))}
+    if empty := [repr(name) for name, count in imputed.items() if count == table.size]:
+        raise SemiregError(f"column {listing(empty)} is missing in every row. Remove it from the formula.")
+    variables = tuple(
+        Variable.learn(name, columns[name], name in fillable, role == "discrete")
+        for name, role in predictors.items()
+    )
+    columns |= {v.name: v.filled(columns[v.name]) for v in variables if v.name in imputed}
+    return Sample(Table(columns, table.index), variables, total, dropped, imputed)
+
+
+def counts(by_column: dict[str, int]) -> str:
+    return listing((f"{name} {count:,}" for name, count in by_column.items()), 20)
+
+
+def dropped_rows(used: int, total: int, by_column: dict[str, int]) -> str:
+    return f"dropped {total - used:,} of {total:,} rows with missing values ({counts(by_column)})."
+
+
+def check_groups(groups: object, outcome: Collection[str] = ()) -> None:
+    """``groups=`` is None or names a column other than the ``outcome`` columns."""
+    if not (groups is None or isinstance(groups, str)):
+        raise SemiregError(f"groups must be the name of a column, not {type(groups).__name__}.")
+    if groups in outcome:
+        raise SemiregError(f"groups={groups!r} is the outcome. Name the column that identifies the patient.")

@@ -1,0 +1,127 @@
+"""What each predictor held in fitting, so that new data are read the same way."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg.data import cells
+from semireg.data.source import Source
+from semireg.data.table import Levels, Table, Values, is_missing, which_rows
+from semireg.errors import SemiregError, listing, nearest
+from semireg.util.arrays import Array
+from semireg.util.records import Record
+
+
+class Variable(Record, tag="variable"):
+    """A predictor column: "number", "level" or "image".
+
+    ``typical`` is the mean, or the code of the most frequent level; ``fill`` stands in for missing values.
+    """
+
+    name: str
+    kind: str
+    levels: tuple[str, ...] = ()
+    typical: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+    fill: float | None = None
+
+    @classmethod
+    def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> Variable:
+        if isinstance(values, Levels):
+            mode = float(values.counts().argmax())
+            return cls(name, "level", values.names, mode, fill=mode if impute else None)
+        if values.dtype == object:
+            return cls(name, "image")
+        seen = values[~np.isnan(values)] if impute else values
+        # Halfway between two levels would be a level of its own.
+        median = float(np.quantile(seen, 0.5, method="lower" if discrete else "linear")) if impute else None
+        return cls(name, "number", (), float(seen.mean()), float(seen.min()), float(seen.max()), median)
+
+    def read(self, column: pd.Series) -> Values:
+        if self.kind == "image":
+            return cells.to_images(column)
+        return (cells.to_numbers if self.kind == "number" else cells.to_levels)(self.name, column)
+
+    def filled(self, values: Values) -> Values:
+        if self.fill is None:
+            return values
+        if isinstance(values, Levels):
+            return replace(values, codes=np.where(values.codes < 0, int(self.fill), values.codes))
+        return np.where(is_missing(values), self.fill, values)
+
+
+def read_new(variables: tuple[Variable, ...], data: Any) -> Table:
+    """Every row of ``data``, incomplete ones included."""
+    images = [variable.name for variable in variables if variable.kind == "image"]
+    columns, index = Source(data).select([variable.name for variable in variables], images)
+    found = {variable.name: variable.read(columns[variable.name]) for variable in variables}
+    # Fitting never saw the levels of the rows that it dropped, and those rows get no prediction anyway.
+    incomplete = ~Table({v.name: found[v.name] for v in variables if v.fill is None}, index).complete()
+    for variable in variables:
+        if isinstance(values := found[variable.name], Levels):
+            values = conform(variable.name, values, variable.levels, index, incomplete)
+        found[variable.name] = variable.filled(values)
+    return Table(found, index)
+
+
+def read_columns(source: Source, roles: Mapping[str, str]) -> Table:
+    """Read each column as its role asks.
+
+    A "value" is numbers or levels, and a "discrete" one is also used as levels. An "outcome" is numbers or
+    levels in any letter case, and a "response" is one that the family checks. A "level" or "group" is levels
+    whatever it holds, and an "image" is left as it is.
+    """
+    columns, index = source.select(roles, [name for name, role in roles.items() if role == "image"])
+    return Table({name: _read(name, columns[name], role) for name, role in roles.items()}, index)
+
+
+def _read(name: str, column: pd.Series, role: str) -> Values:
+    if role == "image":
+        return cells.to_images(column)
+    if role in ("level", "group"):
+        values: Values = cells.to_levels(name, column)
+    else:
+        values = cells.to_values(name, column, wary=role != "response")
+    if isinstance(values, Levels) and role in ("value", "discrete", "group"):
+        remedy = "number them" if role == "group" else f"write C({name})"
+        cells.refuse_case_variants(name, values, remedy)
+    return values
+
+
+def match(levels: Levels, known: tuple[str, ...]) -> list[int]:
+    """Each level's place among the ``known`` ones, or -1. The same number matches in any spelling."""
+    if levels.names == known:
+        return list(range(len(known)))
+    place: dict[Any, int] = {text: code for code, text in enumerate(known)}
+    if all(text in place for text in levels.names):
+        return [place[text] for text in levels.names]
+    truths = {"false": 0.0, "true": 1.0}
+
+    def value(text: str) -> float:
+        found = truths.get(text.lower(), cells.number(text))
+        return found if abs(found) < 2**53 else np.nan
+
+    values = [value(text) for text in known]
+    if not np.isnan(values).any() and len(set(values)) == len(values):
+        place |= {found: code for code, found in enumerate(values)}
+    return [place.get(text, place.get(value(text), -1)) for text in levels.names]
+
+
+def conform(
+    name: str, levels: Levels, known: tuple[str, ...], index: pd.Index, excused: Array | bool = False
+) -> Levels:
+    """Recode ``levels`` to the ``known`` ones; any other is an error, or missing in ``excused`` rows."""
+    result = levels.recode(match(levels, known), known)
+    unseen = (result.codes < 0) & (levels.codes >= 0) & np.logical_not(excused)
+    if unseen.any():
+        names = levels[unseen].in_use().names
+        raise SemiregError(
+            f"column {name!r} has the value {listing(map(repr, names))} ({which_rows(index, unseen)}), "
+            f"which the model was not fitted on. Known values: {listing(known, 20)}. "
+            + (nearest(names[0], known) or "Recode it, or set it to missing.")
+        )
+    return result

@@ -1,0 +1,93 @@
+"""Checked rows: numbers as floats, categories as codes, images as they came."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg.errors import listing
+from semireg.util.arrays import Array
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A categorical column. ``codes`` index ``names``; -1 is missing."""
+
+    codes: Array
+    names: tuple[str, ...]
+    ordered: bool = False
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Any) -> Levels:
+        return Levels(self.codes[rows], self.names, self.ordered)
+
+    def cells(self) -> Array:
+        """Each row's name; the empty one where it is missing."""
+        return np.array([*self.names, ""])[self.codes]
+
+    def counts(self) -> Array:
+        return np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
+
+    def tally(self) -> str:
+        """The values with their counts, for a message."""
+        return listing(f"{name!r} ({count})" for name, count in zip(self.names, self.counts(), strict=True))
+
+    def recode(self, codes: Any, names: tuple[str, ...]) -> Levels:
+        """Give each level the new code at its place in ``codes``."""
+        return Levels(np.array([*codes, -1])[self.codes], names, self.ordered)
+
+    def in_use(self) -> Levels:
+        used = self.counts() > 0
+        if used.all():
+            return self
+        return self.recode(np.cumsum(used) - 1, tuple(np.array(self.names, dtype=object)[used]))
+
+
+type Values = Array | Levels
+
+
+def is_missing(values: Values) -> Array:
+    if isinstance(values, Levels):
+        return values.codes < 0
+    if values.dtype == object:
+        return np.fromiter((cell is None for cell in values), bool, len(values))
+    return np.isnan(values)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Columns of one length, with the caller's labels for their rows."""
+
+    columns: dict[str, Values]
+    index: pd.Index
+
+    @property
+    def size(self) -> int:
+        return len(self.index)
+
+    @property
+    def rows(self) -> Array:
+        return self.index.to_numpy()
+
+    def raw(self, name: str) -> Array:
+        """An image column's cells."""
+        return np.asarray(self.columns[name])
+
+    def take(self, rows: Any) -> Table:
+        return Table({name: values[rows] for name, values in self.columns.items()}, self.index[rows])
+
+    def complete(self) -> Array:
+        """Which rows have no missing value."""
+        missing = np.zeros(self.size, bool)
+        for values in self.columns.values():
+            missing |= is_missing(values)
+        return ~missing
+
+
+def which_rows(index: pd.Index, mask: Array) -> str:
+    """Name the first few rows that ``mask`` marks."""
+    found = np.flatnonzero(mask)
+    return ("row " if len(found) == 1 else "rows ") + listing(index[found[:7]], 6)

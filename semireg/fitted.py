@@ -1,0 +1,284 @@
+"""``Fit``: the handle on a fitted model."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg import storage
+from semireg.data.schema import read_new
+from semireg.errors import SemiregError, check_flag
+from semireg.evaluation import held_out, scoring
+from semireg.model.state import FitState, TrainingRows
+from semireg.plots.methods import Plots
+from semireg.results import coefficients, effects, export, marginal, novelty, prediction
+from semireg.results.summary import Summary, summary
+
+
+class Fit(Plots):
+    """A fitted model, from ``semireg.fit`` or ``semireg.load``."""
+
+    def __init__(self, state: FitState, training: TrainingRows | None = None) -> None:
+        self._state, self._training = state, training
+
+    def __repr__(self) -> str:
+        return f"<semireg.Fit {self.formula!r}: {self.family}, {self.method}, {self.nobs:,} rows>"
+
+    @property
+    def formula(self) -> str:
+        """The formula as it was typed."""
+        return self._state.model.formula
+
+    @property
+    def family(self) -> str:
+        """The family's name, such as ``bernoulli``."""
+        return self._state.model.family.name
+
+    @property
+    def method(self) -> str:
+        """The method's name, such as ``tmvi``."""
+        return self._state.details.method
+
+    @property
+    def nobs(self) -> int:
+        """The number of rows used."""
+        return self._state.details.nobs
+
+    @property
+    def converged(self) -> bool:
+        """Whether the method met its test of convergence."""
+        return self._state.details.converged
+
+    @property
+    def diagnostics(self) -> dict[str, float]:
+        """The method's own figures, such as ``khat``, ``rhat``, ``ess`` or ``log_evidence``."""
+        return dict(self._state.details.diagnostics)
+
+    @property
+    def params(self) -> pd.Series:
+        """The linear coefficients in the user's units. Posterior means, or estimates under ``mle``."""
+        return coefficients.estimates(self._state, [])["mean"].rename(None)
+
+    @property
+    def bse(self) -> pd.Series:
+        """Their posterior SDs, or standard errors under ``mle``. NaN for a pruned input."""
+        return coefficients.estimates(self._state, [])["sd"].rename(None)
+
+    @property
+    def scales(self) -> pd.Series:
+        """The other parameters, which are ``sigma``, ``dispersion``, ``sd(group)`` and ordinal cutpoints."""
+        return coefficients.scales(self._state)
+
+    @cached_property
+    def fittedvalues(self) -> Any:
+        """``predict()`` on the rows used. A ``cnn()``'s come from nets that did not train on the row."""
+        return self.predict()
+
+    @property
+    def llf(self) -> float:
+        """The maximised log-likelihood, under ``mle``."""
+        return self._likelihood_figure("llf")
+
+    @property
+    def aic(self) -> float:
+        """Under ``mle``. Penalised terms count by their effective degrees of freedom."""
+        return self._likelihood_figure("aic")
+
+    @property
+    def bic(self) -> float:
+        """Under ``mle``."""
+        return self._likelihood_figure("bic")
+
+    @property
+    def pvalues(self) -> pd.Series:
+        """Two-sided Wald p-values, under ``mle``."""
+        self._likelihood_figure("llf")
+        return coefficients.p_values(self._state)
+
+    def _likelihood_figure(self, name: str) -> float:
+        if self.method != "mle":
+            raise _OnlyForMLE(
+                f"llf, aic, bic and pvalues need method='mle', not {self.method!r}. See conf_int()."
+            )
+        return self.diagnostics[name]
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Equal-tailed intervals of the coefficients, in columns 0 and 1."""
+        return (
+            coefficients.estimates(self._state, coefficients.limits(alpha))
+            .iloc[:, 2:]
+            .set_axis([0, 1], axis=1)
+        )
+
+    def cov_params(self) -> pd.DataFrame:
+        """The covariance of the coefficients."""
+        return coefficients.covariance(self._state)
+
+    def draws(self) -> pd.DataFrame:
+        """Posterior draws of the coefficients and of ``scales``, one row each."""
+        return pd.concat(
+            [coefficients.coefficient_draws(self._state), coefficients.scale_draws(self._state)], axis=1
+        )
+
+    def summary(self, alpha: float = 0.05) -> Summary:
+        """The model, coefficients and diagnostics, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
+        return summary(self._state, alpha)
+
+    def odds_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
+        """Columns ``odds_ratio`` (the median), ``lower`` and ``upper``; also ``pruned`` if ARD pruned any.
+
+        Args:
+            alpha: One minus the intervals' level.
+            per: The unit, as ``{"age": 10}``, or ``"sd"`` for every numeric column.
+            kind: ``"hdi"`` gives the mode and the highest-density interval instead.
+        """
+        return coefficients.ratios(self._state, "odds_ratio", alpha, per, kind)
+
+    def rate_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
+        """As ``odds_ratios``, for count families, with the column ``rate_ratio``."""
+        return coefficients.ratios(self._state, "rate_ratio", alpha, per, kind)
+
+    def curve(
+        self,
+        column: str,
+        reference: float | None = None,
+        values: Any = None,
+        at: Mapping[str, Any] | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """The odds ratio of each value of a numeric predictor against ``reference``, with its band.
+
+        The first column is ``odds_ratio``, ``rate_ratio`` or ``difference``, as suits the family. Predictors
+        that interact with ``column`` appear as further columns: there is a curve for each of their levels,
+        and numbers are held at their mean, unless ``at`` gives a value.
+
+        Args:
+            column: The predictor.
+            reference: By default, its training mean.
+            values: By default, 100 points across its training range.
+            at: Values for other predictors.
+            alpha: One minus the band's level.
+        """
+        found, name = (
+            effects.curve(self._state, column, reference, values, at, alpha),
+            self._state.model.family.ratio,
+        )
+        if name:
+            found[["effect", "lower", "upper"]] = np.exp(found[["effect", "lower", "upper"]].clip(upper=700))
+        return found.rename(columns={"effect": name or "difference"})
+
+    def predict(
+        self,
+        data: Any = None,
+        interval: bool | str = False,
+        alpha: float = 0.05,
+        which: str = "mean",
+        conditional: bool = False,
+    ) -> Any:
+        """One prediction for each row of ``data``, on its index; NaN where a predictor is missing.
+
+        A Series, or with ``interval`` a DataFrame with ``mean``, ``lower`` and ``upper``. An ordinal model
+        gives a column for each class, under each of those three.
+
+        Args:
+            data: New rows, or None for the rows used in fitting.
+            interval: True for the uncertainty of the prediction; ``"prediction"`` to cover a new
+                Gaussian or count outcome.
+            alpha: One minus the intervals' level.
+            which: ``"linear"`` for the link scale.
+            conditional: Use the random intercepts of groups seen in fitting. Others are averaged over.
+        """
+        return prediction.predict(self._state, self._training, data, interval, alpha, which, conditional)
+
+    def effects(self, data: Any, alpha: float = 0.05) -> pd.DataFrame:
+        """Each term's part of the link scale, with ``mean``, ``lower``, ``upper`` and ``iqr`` under its name.
+
+        Terms are measured from their training mean, and their means add up to ``predict(which="linear")``.
+        """
+        return effects.effects(self._state, data, alpha)
+
+    def marginal_effects(self, data: Any, alpha: float = 0.05) -> pd.DataFrame:
+        """The change in the predicted mean for each predictor, averaged over the rows of ``data``.
+
+        Columns are ``estimate``, ``se``, ``lower``, ``upper`` and ``change``, which says what is changed: a
+        number's slope per unit, or a level against the reference. An ordinal model has a row for each class.
+        The intervals cover the model's uncertainty, with the rows taken as given.
+        """
+        return marginal.marginal_effects(self._state, data, alpha)
+
+    def evaluate(
+        self,
+        data: Any,
+        groups: str | None = None,
+        threshold: float | None = None,
+        alpha: float = 0.05,
+        seed: int = 0,
+    ) -> pd.DataFrame:
+        """Score the predictions for ``data``: columns ``estimate``, ``lower`` and ``upper``.
+
+        A binary outcome has the rows ``log_score``, ``auc``, ``brier``, ``calibration_intercept``,
+        ``calibration_slope`` and ``observed_expected``. Other families have those that suit them.
+
+        Args:
+            data: Rows that the model was not fitted on; others give optimistic scores.
+            groups: A column that names the patient. Intervals then come from resampling patients; without
+                it they are analytic (DeLong's for the AUC) and take the rows as independent.
+            threshold: Adds ``sensitivity``, ``specificity``, ``ppv`` and ``npv``. A risk that reaches it
+                is positive.
+            alpha: One minus the intervals' level.
+            seed: For the resampling.
+        """
+        coefficients.limits(alpha)
+        if threshold is not None:
+            held_out.check_cut_off(self._state.model.family, "threshold", threshold)
+        (rows,), codes = held_out.read([self._state], data, groups)
+        return scoring.scores(rows.cut(threshold), codes, alpha, seed)
+
+    def threshold(self, data: Any, sensitivity: float = 0.9) -> float:
+        """The highest cut-off that reaches this sensitivity on ``data``. Do not use the test rows."""
+        held_out.check_cut_off(self._state.model.family, "sensitivity", sensitivity)
+        (rows,), _ = held_out.read([self._state], data)
+        return held_out.cut_off(rows.y, rows.mean[:, 0], sensitivity)
+
+    def group_effects(self) -> pd.DataFrame:
+        """The ``mean`` and ``sd`` of each group's random intercept."""
+        if self._state.group_effects is None:
+            raise SemiregError("this model has no (1 | group) term, or was saved without groups=True.")
+        return self._state.group_effects.table(self._state.model.groupings, self._state.posterior)
+
+    def relevance(self) -> pd.DataFrame:
+        """After ``evidence_ard``: each input's ``alpha``, ``gamma``, ``rank`` and ``pruned``, best first."""
+        return coefficients.relevance(self._state)
+
+    def novelty(self, data: Any) -> pd.DataFrame:
+        """A ``score`` for how unlike the training data each row is, and a ``flag`` where it is above 1."""
+        table = read_new(self._state.model.variables, data)
+        scores = np.full(table.size, np.nan)
+        for rows, part, design in prediction.batches(self._state, table):
+            scores[rows] = novelty.scores(self._state, part, design)
+        return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
+
+    def to_arviz(self, log_likelihood: bool | None = None) -> Any:
+        """The draws as the installed ArviZ takes them.
+
+        Args:
+            log_likelihood: Include each training row's, which ``az.loo`` needs. By default it is included
+                where it takes under 200 MB.
+        """
+        return export.to_arviz(self._state, self._training, log_likelihood)
+
+    def save(self, path: str | os.PathLike[str], groups: bool = False) -> None:
+        """Write the model to one file, without its training rows.
+
+        ``groups=True`` adds each group's label and effect.
+        """
+        check_flag("groups", groups)
+        storage.save(self._state if groups else replace(self._state, group_effects=None), path)
+
+
+class _OnlyForMLE(SemiregError, AttributeError):
+    """Also an AttributeError, so that ``hasattr`` works."""

@@ -1,0 +1,1 @@
+"""Formulas: their grammar, and an interpreter for the expressions in them."""

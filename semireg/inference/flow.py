@@ -1,0 +1,214 @@
+"""Variational inference with Bernstein flows, for any log density that is roughly standard normal.
+
+The family is ``u = shift + mixing @ h(z)`` with standard normal ``z``. On each coordinate,
+
+    h'(z) = sum_k exp(phi_k) B_k(sigmoid(z)),
+
+where ``B_k`` are the Bernstein polynomials of one degree. Integrated, ``h`` is the TM-VI flow of Kovylov
+(2021), a rising Bernstein polynomial in ``sigmoid(z)``, plus two terms that give it linear tails. Equal
+``phi`` make it a straight line, so degree 0 is Gaussian variational inference.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+from scipy.optimize import Bounds, minimize
+from scipy.special import comb, log_expit
+
+from semireg.util.arrays import Array
+
+LogDensity = Callable[[Array], tuple[Array, Array]]
+
+_GRID = np.linspace(-8, 8, 1025)
+_MASS = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
+
+
+def _bernstein(z: Array, degree: int) -> Array:
+    k = np.arange(degree + 1)
+    return comb(degree, k) * np.exp(log_expit(z)[..., None] * k + log_expit(-z)[..., None] * (degree - k))
+
+
+def _integrals(z: Array, degree: int) -> Array:
+    """An antiderivative of each ``B_k(sigmoid(z))``, in closed form: (..., degree + 1)."""
+    if degree == 0:
+        return z[..., None]
+    k = np.arange(1, degree)
+    inner = np.cumsum(_bernstein(z, degree - 1)[..., :0:-1], axis=-1)[..., ::-1] * degree / (k * (degree - k))
+
+    def last(z: Array) -> Array:
+        return -log_expit(-z) - (np.exp(log_expit(z)[..., None] * k) / k).sum(-1)
+
+    return np.concatenate([-last(-z)[..., None], inner, last(z)[..., None]], axis=-1)
+
+
+@cache
+def _tables(degree: int) -> tuple[Array, Array, Array]:
+    """On the grid: the basis of ``h'``, the centred basis of ``h``, and directions in which to move ``phi``.
+
+    The directions are scaled to unit Fisher information at the straight line, which the optimiser needs
+    since neighbouring Bernstein polynomials are nearly alike. Pure scaling is left to ``mixing``.
+    """
+    slopes, curves = _bernstein(_GRID, degree), _integrals(_GRID, degree)
+    curves = curves - _MASS @ curves
+    information = (slopes.T * _MASS) @ slopes + (curves.T * _MASS) @ curves
+    total = information.sum(1)
+    values, vectors = np.linalg.eigh(information - np.outer(total, total) / total.sum())
+    directions = vectors[:, 1:] / np.sqrt(values[1:].clip(0) + 1e-2 / (degree + 1))
+    return slopes, curves, directions - total @ directions / total.sum()
+
+
+def _locate(z: Array) -> tuple[Array, Array]:
+    """The grid point below each ``z``, and the share of a step beyond it. A step is straight to 1e-5."""
+    position = (z - _GRID[0]) / (_GRID[1] - _GRID[0])
+    left = position.astype(np.intp).clip(0, len(_GRID) - 2)
+    return left, position - left
+
+
+def _each_curve(table: Array, z: Array) -> Array:
+    """Column ``j`` of the (grid, size) table at the points ``z[:, j]``."""
+    left, share = _locate(z)
+    place = left * table.shape[1] + np.arange(table.shape[1])
+    return table.take(place) + np.diff(table, axis=0).take(place) * share
+
+
+def _every_curve(table: Array, z: Array) -> Array:
+    """All columns of the table at each point: (*z.shape, columns)."""
+    left, share = _locate(z)
+    result = np.diff(table, axis=0).take(left, axis=0)
+    result *= share[..., None]
+    result += table.take(left, axis=0)
+    return result
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Shapes: ``shift`` (size,), ``mixing`` (size, size), ``phi`` (size, degree + 1)."""
+
+    shift: Array
+    mixing: Array
+    phi: Array
+
+    def _on_grid(self) -> tuple[Array, Array]:
+        slopes, curves, _ = _tables(self.phi.shape[1] - 1)
+        return slopes @ np.exp(self.phi.T), curves @ np.exp(self.phi.T)
+
+    def transform(self, z: Array) -> Array:
+        return self.shift + _each_curve(self._on_grid()[1], z) @ self.mixing.T
+
+    def log_density(self, z: Array) -> Array:
+        """The log density of ``transform(z)``."""
+        stretch = np.log(_each_curve(self._on_grid()[0], z)).sum(1) + np.linalg.slogdet(self.mixing)[1]
+        return -(z**2 + np.log(2 * np.pi)).sum(1) / 2 - stretch
+
+    def sources(self) -> tuple[Array, Array, Array]:
+        """``u`` as a mix of independent variables of variance 1: the mix, their skewness and kurtosis."""
+        curves = self._on_grid()[1]
+        sd = np.sqrt(_MASS @ curves**2)
+        squares = (curves / sd) ** 2  # higher powers are far slower than products
+        return self.mixing * sd, _MASS @ (squares * curves) / sd, _MASS @ squares**2 - 3
+
+
+def fit_flow(
+    log_density: LogDensity,
+    z: Array,
+    degree: int,
+    meanfield: bool = False,
+    tolerance: float = 1e-4,
+    step: Callable[[], object] = lambda: None,
+) -> tuple[Flow, bool]:
+    """Maximise the ELBO over the fixed draws ``z``. Also returns whether it converged.
+
+    ``log_density`` maps (draws, size) to its values and gradients. The fit has converged when the ELBO
+    that is left to gain, or that a whole round of steps has gained, is about ``tolerance`` a coordinate.
+    """
+    size = z.shape[1]
+    flow = Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
+    slopes, curves = (_every_curve(table, z.T) for table in _tables(degree)[:2])
+    for steps in (10, *[25] * 10, *[100] * 10):
+        # Each round works in the coordinates of the fit so far, where the problem is well scaled again.
+        search = _Search(log_density, flow, slopes, curves, meanfield)
+        flow = search.run(steps, tolerance / 4, step)
+        if search.left < tolerance / 4 or search.gain < 5 * tolerance * size:
+            # Little gain from a search that could not move at all is a failure, not a maximum.
+            return flow, bool(search.left < 100 * tolerance or search.steps >= 5)
+    return flow, False
+
+
+class _Search:
+    """L-BFGS steps from ``start``. The two bases are taken at the fixed draws: (size, draws, degree + 1)."""
+
+    def __init__(
+        self, log_density: LogDensity, start: Flow, slopes: Array, curves: Array, meanfield: bool
+    ) -> None:
+        self.log_density, self.start, self.slopes, self.curves = log_density, start, slopes, curves
+        self.size, count, terms = curves.shape
+        self.frame = start.sources()[0]
+        self.sd = np.sqrt(_MASS @ start._on_grid()[1] ** 2)
+        self.directions = _tables(terms - 1)[2]
+        self.free = np.eye(self.size, dtype=bool) if meanfield else np.ones((self.size, self.size), bool)
+        # Turning the flows' axes hardly changes a near-Gaussian fit, so left free it would chase the
+        # noise of the draws. The brake fades as they outnumber the entries of the map.
+        self.brake = min(self.size**2 / count, 1.0)
+        self.best = np.zeros(self.size + self.free.sum() + self.size * (terms - 1))
+        self.first, self.lowest, self.left, self.steps = np.inf, np.inf, np.inf, 0
+
+    @property
+    def gain(self) -> float:
+        return self.first - self.lowest
+
+    def run(self, steps: int, tolerance: float, step: Callable[[], object]) -> Flow:
+        def stop_when_flat(_: Array) -> None:
+            step()
+            self.steps += 1
+            if self.left < tolerance:
+                raise StopIteration
+
+        # The tails weigh little in the ELBO, so an unbounded step could stretch them enormously.
+        reach = np.ones(len(self.best))
+        reach[self.size + self.free.sum() :] = np.tile(1.5 / np.abs(self.directions).max(0), self.size)
+        with np.errstate(all="ignore"):
+            minimize(
+                self.loss,
+                self.best,
+                jac=True,
+                method="L-BFGS-B",
+                bounds=Bounds(-reach, reach),
+                callback=stop_when_flat,
+                options={"maxiter": steps, "maxcor": 20, "maxls": 8, "ftol": 0.0, "gtol": 0.0},
+            )
+        shift, mixing, phi = self._unpack(self.best)
+        return Flow(self.start.shift + self.frame @ shift, self.frame @ mixing / self.sd, phi)
+
+    def _unpack(self, x: Array) -> tuple[Array, Array, Array]:
+        shift, change, shape = np.split(x, [self.size, self.size + self.free.sum()])
+        mixing = np.eye(self.size)
+        mixing[self.free] += change / np.sqrt(2)
+        return shift, mixing, self.start.phi + shape.reshape(self.size, -1) @ self.directions.T
+
+    def loss(self, x: Array) -> tuple[float, Array]:
+        shift, mixing, phi = self._unpack(x)
+        weights, count = np.exp(phi) / self.sd[:, None], self.curves.shape[1]
+        h = (self.curves @ weights[..., None])[..., 0].T
+        stretch, turn = (self.slopes @ weights[..., None])[..., 0], (mixing - mixing.T) / 2
+        value, slope = self.log_density(self.start.shift + (shift + h @ mixing.T) @ self.frame.T)
+        slope = slope @ self.frame
+        elbo = (
+            value.mean()
+            + np.log(stretch).sum() / count
+            + np.linalg.slogdet(mixing)[1]
+            - self.brake * (turn**2).sum()
+        )
+        if not (np.isfinite(elbo) and np.isfinite(slope).all()):
+            return self.lowest + 1e3, np.zeros_like(x)
+        by_mixing = slope.T @ h / count + np.linalg.inv(mixing).T - 2 * self.brake * turn
+        by_weights = (slope @ mixing).T[:, None] @ self.curves + (1 / stretch)[:, None] @ self.slopes
+        by_shape = (by_weights[:, 0] * weights / count) @ self.directions
+        gradient = np.concatenate([slope.mean(0), by_mixing[self.free] / np.sqrt(2), by_shape.ravel()])
+        if self.first == np.inf:
+            self.first = -elbo
+        if -elbo < self.lowest:
+            # In these coordinates the curvature is about 1, so this is what a Newton step would gain.
+            self.lowest, self.best, self.left = -elbo, x.copy(), gradient @ gradient / 2 / self.size
+        return -elbo, -gradient

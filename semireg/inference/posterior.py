@@ -1,0 +1,183 @@
+"""What every method returns: a distribution over a regression's parameters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from semireg.inference.merging import distinct
+from semireg.inference.quadrature import hermite
+from semireg.inference.sampling import covariance_root, normal_draws
+from semireg.util.arrays import Array, chunks
+from semireg.util.records import Record
+
+DRAWS = 4096
+FEW_DRAWS = 512
+
+
+class IndependentComponents(Record, tag="independent_components"):
+    """Parameters as ``mixing`` times independent variables with variance 1 and this skewness and kurtosis.
+
+    That gives any linear combination's cumulants, and so its quantiles, without going through draws.
+    """
+
+    mixing: Array
+    skewness: Array
+    kurtosis: Array
+
+
+class Posterior(Record, tag="posterior"):
+    """``draws`` is (draws, parameters), chain after chain; ``block_sds`` is (draws, blocks).
+
+    With ``df``, it is the sampling distribution of a point estimate, and its intervals are t intervals.
+    """
+
+    mean: Array
+    covariance: Array
+    draws: Array
+    block_sds: Array
+    sources: IndependentComponents | None = None
+    df: float | None = None
+    chains: int = 1
+
+    @classmethod
+    def normal(
+        cls, mean: Array, covariance: Array, sds: Array, seed: int, df: float | None = None
+    ) -> Posterior:
+        root, zeros = covariance_root(covariance), np.zeros(len(mean))
+        draws = mean + normal_draws(DRAWS, len(mean), seed) @ root.T
+        return cls(mean, covariance, draws, sds[None], IndependentComponents(root, zeros, zeros), df)
+
+    @classmethod
+    def from_draws(cls, draws: Array, block_sds: Array, chains: int = 1) -> Posterior:
+        return cls(draws.mean(0), np.atleast_2d(np.cov(draws.T)), draws, block_sds, chains=chains)
+
+    def stretched(self, matrix: Array, df: float) -> Posterior:
+        """With ``matrix`` applied to every deviation from the mean."""
+        return replace(
+            self,
+            covariance=matrix @ self.covariance @ matrix.T,
+            draws=self.mean + (self.draws - self.mean) @ matrix.T,
+            sources=self.sources and replace(self.sources, mixing=matrix @ self.sources.mixing),
+            df=self.df and min(self.df, df),
+        )
+
+    def keeping(self, kept: Array) -> Posterior:
+        """The marginal distribution of some parameters."""
+        return replace(
+            self,
+            mean=self.mean[kept],
+            covariance=self.covariance[np.ix_(kept, kept)],
+            draws=self.draws[:, kept],
+            sources=self.sources and replace(self.sources, mixing=self.sources.mixing[kept]),
+        )
+
+    @cached_property
+    def noise(self) -> Array:
+        """A fixed standard normal value for each draw, so that a row is predicted alike in any batch."""
+        count = len(self.draws)
+        return np.random.default_rng(0).permutation(ndtri((np.arange(count) + 0.5) / count))
+
+    @cached_property
+    def coarse(self) -> Posterior:
+        """Enough draws for a prediction's mean, though not its tails. For a point estimate, that alone."""
+        return replace(self, draws=self.few(self.draws, self.mean), block_sds=self.few(self.block_sds))
+
+    def few(self, draws: Array, mean: Array | None = None) -> Array:
+        """The draws that ``coarse`` keeps, moved to have exactly this ``mean``."""
+        # Sobol points are even in any leading run, whereas chains must be thinned.
+        step = 1 if self.chains == 1 else max(len(draws) // FEW_DRAWS, 1)
+        kept = draws[::step][: FEW_DRAWS if self.df is None else 1]
+        return kept if mean is None else kept - kept.mean(0) + mean
+
+    def sd(self, rows: Array) -> Array:
+        """The SD of each ``rows @ w``."""
+        width = rows.shape[1]
+        return np.sqrt(np.einsum("ij,ij->i", rows @ self.covariance[:width, :width], rows).clip(0))
+
+    def summarise(
+        self,
+        rows: Array,
+        probabilities: Sequence[float],
+        offset: Array | float = 0.0,
+        link: Callable[[Array], Array] | None = None,
+        disagreement: Array | None = None,
+    ) -> Array:
+        """The mean, then the quantiles, of each ``link(offset + rows @ w)``: (rows, 1 + quantiles).
+
+        ``link`` rises. ``disagreement`` is an SD for each row that widens the quantiles only.
+        """
+        centre = rows @ self.mean[: rows.shape[1]] + offset
+        result = np.empty((len(rows), 1 + len(probabilities)))
+        result[:, 0] = centre if link is None else link(centre)
+        averaged = link is not None and self.df is None
+        if not (averaged or probabilities):
+            return result
+        extra = np.zeros(len(rows)) if disagreement is None else disagreement
+        rest = np.arange(len(rows))
+        if self.sources is not None:
+            sd, skewness, kurtosis = self._cumulants(self.sources, rows)
+            scores = stdtrit(self.df, probabilities) if self.df and self.df < np.inf else ndtri(probabilities)
+            result[:, 1:] = centre[:, None] + np.hypot(sd, extra)[:, None] * _cornish_fisher(
+                scores, skewness, kurtosis
+            )
+            rest = np.flatnonzero((np.abs(skewness) > 0.3) | (np.abs(kurtosis) > 0.4))
+            for few, count in ((sd < 0.2, 4), (sd >= 0.2, 16), (sd > 1.2, 96)) if link and averaged else ():
+                nodes, weights = hermite(count)
+                shape = _cornish_fisher(nodes, skewness[few], kurtosis[few])
+                result[few, 0] = link(centre[few, None] + sd[few, None] * shape) @ weights  # type: ignore[misc]
+        if len(rest):
+            found = self._from_draws(
+                rows[rest], centre[rest], extra[rest], probabilities, link if averaged else None
+            )
+            result[rest, 1 - averaged :] = found[:, 1 - averaged :]
+        if link is not None:
+            result[:, 1:] = link(result[:, 1:])
+        return result
+
+    @staticmethod
+    def _cumulants(sources: IndependentComponents, rows: Array) -> tuple[Array, Array, Array]:
+        loadings = rows @ sources.mixing[: rows.shape[1]]
+        variance = np.einsum("ij,ij->i", loadings, loadings)
+        sd = np.sqrt(variance)
+        if not sources.skewness.any():
+            return sd, np.zeros(len(rows)), np.zeros(len(rows))
+        loadings /= np.where(sd > 0, sd, 1)[:, None]
+        squares = loadings * loadings
+        loadings *= squares
+        squares *= squares
+        return sd, loadings @ sources.skewness, squares @ sources.kurtosis
+
+    def _from_draws(
+        self, rows: Array, centre: Array, extra: Array, probabilities: Sequence[float], link: Callable | None
+    ) -> Array:
+        first, kind = distinct(rows, centre, extra) or (slice(None), slice(None))
+        rows, centre, extra = rows[first], centre[first], extra[first]
+        result, width = np.empty((len(rows), 1 + len(probabilities))), rows.shape[1]
+        few, every = (np.ascontiguousarray((p.draws - self.mean)[:, :width].T) for p in (self.coarse, self))
+        for part in chunks(len(rows), 64) if link else ():
+            result[part, 0] = link(rows[part] @ few + centre[part, None]).mean(1)  # type: ignore[misc]
+        for part in chunks(len(rows), 8) if probabilities else ():
+            moves = rows[part] @ every
+            if extra[part].any():
+                moves += extra[part, None] * self.noise
+            result[part, 1:] = centre[part, None] + quantiles(moves, probabilities)
+        return result[kind]
+
+
+def quantiles(draws: Array, probabilities: Sequence[float]) -> Array:
+    """Along the last axis. A full sort is several times as fast as the partition in ``np.quantile``."""
+    ordered, count = np.sort(draws, axis=-1), draws.shape[-1]
+    position = (np.asarray(probabilities) * count - 0.5).clip(0, count - 1)
+    left = position.astype(int)
+    return ordered[..., left] + (ordered[..., np.minimum(left + 1, count - 1)] - ordered[..., left]) * (
+        position - left
+    )
+
+
+def _cornish_fisher(z: Array, skewness: Array, kurtosis: Array) -> Array:
+    """Standardised quantiles at the normal scores ``z``: (rows, scores)."""
+    shapes = np.stack([(z**2 - 1) / 6, (z**3 - 3 * z) / 24, (5 * z - 2 * z**3) / 36])
+    return z + np.stack([skewness, kurtosis, skewness**2], axis=1) @ shapes

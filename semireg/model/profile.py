@@ -1,0 +1,47 @@
+"""How unlike the training rows a row's numeric predictors are, from their moments alone."""
+
+import numpy as np
+
+from semireg.data.schema import Variable
+from semireg.data.table import Table
+from semireg.inference.sampling import matrix_power
+from semireg.util.arrays import Array
+from semireg.util.records import Record
+
+FLAGGED = 0.005  # the share of ordinary rows
+FAR = 8.0  # this many SDs out in one column is always flagged
+
+
+class TableProfile(Record, tag="table_profile"):
+    """Scores above 1 are flagged. ``whitening`` is scaled so that 1 is a rare Mahalanobis distance."""
+
+    names: tuple[str, ...]
+    means: Array
+    sds: Array
+    whitening: Array
+
+    @classmethod
+    def learn(cls, table: Table, variables: tuple[Variable, ...]) -> TableProfile:
+        sample = table.take(slice(None, None, 1 + table.size // 50_000))
+        numeric = (v.name for v in variables if v.kind == "number")
+        # The rarer value of a two-valued column is not unusual, however rare.
+        names = tuple(n for n in numeric if ((x := sample.raw(n)) != x.min()).sum() > (x == x.max()).sum())
+        values = _matrix(sample, names)
+        count, means, sds = len(values), values.mean(0), values.std(0)
+        values = (values - means) / sds
+        whitening = matrix_power(values.T @ values / count + 1e-3 * np.eye(len(names)), -0.5)
+        square = ((values @ whitening) ** 2).sum(1)
+        held_out = count * square / (count - 1 - square).clip(1e-9)  # each row's distance from all the others
+        cut = np.sqrt(np.quantile(held_out, 1 - FLAGGED, method="higher"))
+        return cls(names, means, sds, whitening / max(cut, 3.0))
+
+    def score(self, table: Table) -> Array:
+        values = (_matrix(table, self.names) - self.means) / self.sds
+        whitened = values @ self.whitening
+        return np.maximum(
+            np.sqrt(np.einsum("ij,ij->i", whitened, whitened)), np.abs(values).max(1, initial=0) / FAR
+        )
+
+
+def _matrix(table: Table, names: tuple[str, ...]) -> Array:
+    return np.array([table.raw(name) for name in names]).reshape(len(names), table.size).T

@@ -1,0 +1,162 @@
+"""Plots of single terms: curves along a predictor, and each term's uncertainty row by row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from semireg.data.schema import read_new
+from semireg.errors import SemiregError, check_flag
+from semireg.model.state import FitState
+from semireg.plots import canvas
+from semireg.results import effects, novelty, prediction
+
+MOST_ROWS = 30
+_SCALES = {"logit": "log odds", "log": "log rate", "identity": "mean"}
+
+
+def curve(
+    state: FitState,
+    column: str,
+    reference: float | None,
+    at: Mapping[str, Any] | None,
+    ratio: bool,
+    alpha: float,
+    label: str | None,
+    ax: Any,
+) -> Any:
+    check_flag("ratio", ratio)
+    table, family = effects.curve(state, column, reference, None, at, alpha), state.model.family
+    name, origin = family.ratio if ratio else None, table.attrs["reference"]
+    settings = table.iloc[:, 3:]
+    varying = list(settings.columns[settings.nunique() > 1])
+    ax = canvas.axes(ax)
+    for values, part in table.groupby(varying, sort=False) if varying else [((), table)]:
+        found = part.iloc[:, :3].to_numpy(float).T
+        centre, *band = np.exp(found.clip(-700, 700)) if name else found
+        words = [
+            *filter(None, [label]),
+            *(f"{key} = {value}" for key, value in zip(varying, values, strict=True)),
+        ]
+        canvas.series(ax, part.index, centre, ", ".join(words) or None, band)
+    ax.axhline(1.0 if name else 0.0, **canvas.GUIDE)
+    ax.margins(x=0)
+    if name:
+        canvas.log_scale(ax, "y")
+    what = name.replace("_", " ").capitalize() if name else f"Change in {_SCALES[family.link]}"
+    held = [
+        f"{key} = {value if isinstance(value, str) else format(value, '.3g')}"
+        for key, value in settings.drop(columns=varying).iloc[0].items()
+    ]
+    note = "" if not held else f" (at {', '.join(held)})" if len(held) < 3 else " (other inputs held fixed)"
+    shown = np.format_float_positional(origin, max(0, 2 - int(np.log10(np.ptp(table.index)))), trim="-")
+    ax.set(xlabel=canvas.text(column + note), ylabel=f"{what} against {shown}")
+    canvas.legend(ax)
+    return ax
+
+
+def partial_effects(state: FitState, alpha: float, ax: Any) -> Any:
+    columns = [v.name for v in state.model.variables if v.kind == "number" and v.high > v.low]
+    if not columns:
+        raise SemiregError("this model has no numeric predictor. See plot_forest().")
+    grid = canvas.panels(ax, len(columns), 3.4, 2.8, sharey=True)
+    for panel, column in zip(grid, columns, strict=True):
+        curve(state, column, None, None, False, alpha, None, panel)
+        first = ax is not None or panel.get_subplotspec().is_first_col()
+        panel.set_ylabel(f"Change in {_SCALES[state.model.family.link]}" if first else "")
+    return grid
+
+
+def contributions(state: FitState, data: Any, alpha: float, ax: Any) -> Any:
+    count = read_new(state.model.variables, data).size
+    if not 1 <= count <= MOST_ROWS:
+        raise SemiregError(
+            f"plot_contributions() shows 1 to {MOST_ROWS} rows, not {count:,}. See plot_uncertainty()."
+        )
+    table = _by_term(state, data, alpha)
+    terms = table.columns.unique(0)
+    grid = canvas.panels(ax, len(terms), 2.6, 1.3 + 0.26 * count, 4, sharex=True, sharey=True)
+    for panel, term in zip(grid, terms, strict=True):
+        part, rows = table[term], np.arange(count)
+        line = canvas.series(panel, part["mean"], rows, linestyle="", marker="o", markersize=4)
+        panel.hlines(rows, part["lower"], part["upper"], color=line.get_color(), linewidth=1.6)
+        panel.axvline(0, **canvas.GUIDE)
+        panel.set_title(_short(term), fontsize="medium")
+        panel.set_xlabel(f"{_SCALES[state.model.family.link].capitalize()} ({canvas.level(alpha)})")
+        canvas.rows_down(panel, table.index)
+    return grid
+
+
+def uncertainty(state: FitState, data: Any, ax: Any) -> Any:
+    sets = _named_sets(data)
+    tables = {name: _by_term(state, rows, 0.5) for name, rows in sets.items()}
+    terms = next(iter(tables.values())).columns.unique(0)
+    grid = canvas.panels(ax, len(terms), 1.3 + 0.75 * max(len(sets), 2), 3.0, 4, sharey=True)
+    for panel, term in zip(grid, terms, strict=True):
+        _strips(panel, {name: table[term]["upper"] - table[term]["lower"] for name, table in tables.items()})
+        panel.set_title(_short(term), fontsize="medium")
+    for panel in grid:
+        panel.set_ylim(0, 1.05 * max(item.dataLim.y1 for item in grid) or 1)
+    grid[0].set_ylabel(f"Interquartile range ({_SCALES[state.model.family.link]})")
+    return grid
+
+
+def novelty_scores(state: FitState, data: Any, ax: Any) -> Any:
+    scores = {}
+    for name, rows in _named_sets(data).items():
+        batches = prediction.batches(state, read_new(state.model.variables, rows))
+        found = np.concatenate([[], *(novelty.scores(state, part, design) for _, part, design in batches)])
+        scores[f"{name}\n{(found > 1).sum():,} of {len(found):,} flagged".strip()] = found
+    ax = canvas.axes(ax, 1.6 + 1.5 * max(len(scores), 2), 3.4)
+    _strips(ax, scores)
+    ax.axhline(1, **canvas.GUIDE | {"color": "black", "linestyle": "--", "zorder": 3})
+    top = max(ax.dataLim.y1, 1.0)
+    if top > 5:  # linear among ordinary rows, so that one far row does not flatten them
+        from matplotlib import ticker
+
+        ax.set_yscale("symlog", linthresh=1)
+        ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
+    ax.set(ylabel="Novelty (flagged above 1)", ylim=(0, 1.15 * top))
+    return ax
+
+
+def _by_term(state: FitState, data: Any, alpha: float) -> pd.DataFrame:
+    """Each term but the intercept, and the whole link scale."""
+    table = effects.effects(state, data, alpha).drop(columns="Intercept", level=0, errors="ignore")
+    rows, request = (
+        read_new(state.model.variables, data),
+        prediction.Request([alpha / 2, 1 - alpha / 2], True),
+    )
+    total = np.full((rows.size, 3), np.nan)
+    for places, _, design in prediction.batches(state, rows):
+        total[places] = prediction.summarise(state, design, None, request)[..., 0]
+    for name, values in zip(("mean", "lower", "upper"), total.T, strict=True):
+        table["Whole model", name] = values
+    return table
+
+
+def _named_sets(data: Any) -> Mapping[str, Any]:
+    """A dict of frames is several sets of rows; a dict of columns is one."""
+    several = (
+        isinstance(data, Mapping)
+        and data
+        and all(hasattr(value, "columns") or isinstance(value, Mapping) for value in data.values())
+    )
+    return data if several else {"": data}
+
+
+def _strips(ax: Any, sets: Mapping[str, Any]) -> None:
+    rng = np.random.default_rng(0)
+    for place, values in enumerate(sets.values()):
+        marks = {"marker": canvas.MARKERS[place % 7], "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.55}
+        x = place + rng.uniform(-0.25, 0.25, len(values))
+        canvas.series(ax, x, values, linestyle="", rasterized=len(values) > 2000, **marks)
+    ax.set_xticks(range(len(sets)), [canvas.text(name) for name in sets], fontsize="small")
+    ax.set_xlim(-0.6, len(sets) - 0.4)
+    ax.tick_params(axis="x", length=0)
+
+
+def _short(term: str) -> str:
+    start, comma, _ = term.partition(",")
+    return canvas.text(f"{start}, \N{HORIZONTAL ELLIPSIS})" if comma and len(term) > 26 else term)

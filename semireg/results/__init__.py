@@ -1,0 +1,1 @@
+"""What a fit reports: coefficients, ratios, effects, predictions and the summary."""

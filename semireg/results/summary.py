@@ -1,0 +1,257 @@
+"""The summary of a fit, as text, HTML and LaTeX."""
+
+import html
+import re
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from semireg.data.rows import counts
+from semireg.model.state import FitState
+from semireg.results import coefficients
+from semireg.terms.smooth import Smooth
+
+WIDTH = 88
+_LATEX = str.maketrans(
+    {c: "\\" + c for c in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
+    | {"`": r"\textasciigrave{}", '"': r"\texttt{\char34}"}
+    | dict.fromkeys(map(chr, range(32)), " ")
+)
+
+
+@dataclass(frozen=True)
+class _Section:
+    """A table. Its first column names the rows; the others hold numbers, unless ``prose``."""
+
+    header: list[str] | None
+    rows: list[list[str]]
+    prose: bool = False
+
+
+class Summary:
+    """Prints as text and shows as HTML in a notebook."""
+
+    def __init__(self, title: str, sections: list[_Section], notes: list[str]) -> None:
+        self._title, self._sections, self._notes = title, sections, notes
+
+    def _tables(self, escape: Callable[[str], str], wrap: bool = False) -> list[Any]:
+        from statsmodels.iolib.table import SimpleTable
+
+        tables = []
+        for section in self._sections:
+            rows = _wrapped(section.rows) if wrap and section.prose else section.rows
+            cells = [[escape(" ".join(cell.splitlines())) for cell in row] for row in rows]
+            header = section.header and [escape(cell) for cell in section.header]
+            aligns = "l" + ("l" if section.prose else "r") * (len(cells[0]) - 1)
+            style = {
+                "data_aligns": aligns,
+                "header_align": "l" if section.prose else "r",
+                "data_fmts": ["%s"],
+            }
+            text = style | {"colsep": "  ", "table_dec_above": None, "table_dec_below": None}
+            markup = style | {"data_fmts": ["<td>%s</td>"]}
+            tables.append(SimpleTable(cells, header, txt_fmt=text, html_fmt=markup))
+        return tables
+
+    @property
+    def tables(self) -> list[Any]:
+        """The parts as statsmodels tables. The second holds the coefficients."""
+        return self._tables(str)
+
+    def as_text(self) -> str:
+        parts = [table.as_text().strip("\n") for table in self._tables(str, wrap=True)]
+        notes = [textwrap.fill(note, WIDTH, subsequent_indent="  ") for note in self._notes]
+        rule = "\n" + "=" * WIDTH + "\n"
+        text = rule.join([self._title.center(WIDTH), *parts, "\n".join(notes)])
+        return "\n".join(line.rstrip() for line in text.rstrip().splitlines())
+
+    def as_html(self) -> str:
+        def escape(text: str) -> str:
+            # Notebooks read $...$ and \(...\) as mathematics, unless an element interrupts them.
+            return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
+
+        tables = [
+            re.sub("<(t[dh])>", r'<\1 style="text-align: left">', table.as_html())
+            if section.prose
+            else table.as_html()
+            for table, section in zip(self._tables(escape), self._sections, strict=True)
+        ]
+        notes = [f"<p>{escape(note)}</p>" for note in self._notes]
+        return "\n".join(
+            [
+                '<div class="semireg-summary">',
+                f"<p><b>{escape(self._title)}</b></p>",
+                *tables,
+                *notes,
+                "</div>",
+            ]
+        )
+
+    def as_latex(self) -> str:
+        """Needs the booktabs package."""
+        lines = [r"\begin{center}", rf"\textbf{{{self._title.translate(_LATEX)}}}", ""]
+        for section in self._sections:
+            count = len(section.rows[0])
+            layout = "l" * (count - 1) + r"p{0.5\linewidth}" if section.prose else "l" + "r" * (count - 1)
+            rows = [
+                " & ".join(c.translate(_LATEX) for c in row) + r" \\"
+                for row in [section.header or [], *section.rows]
+            ]
+            head = [rows[0], r"\midrule"] if section.header else []
+            lines += [
+                rf"\begin{{tabular}}{{{layout}}}",
+                r"\toprule",
+                *head,
+                *rows[1:],
+                r"\bottomrule",
+                r"\end{tabular}",
+                "",
+            ]
+        return "\n".join([*lines, r"\end{center}", *(note.translate(_LATEX) + "\n" for note in self._notes)])
+
+    __str__ = __repr__ = as_text
+    _repr_html_ = as_html
+
+
+def _wrapped(rows: list[list[str]]) -> list[list[str]]:
+    room = max(
+        WIDTH - sum(max(map(len, column)) + 2 for column in zip(*(row[:-1] for row in rows), strict=True)), 30
+    )
+    return [
+        [*(row[:-1] if i == 0 else [""] * (len(row) - 1)), line]
+        for row in rows
+        for i, line in enumerate(
+            textwrap.wrap(row[-1], room, break_long_words=False, break_on_hyphens=False) or [""]
+        )
+    ]
+
+
+def _number(value: float) -> str:
+    if np.isnan(value):
+        return ""
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+
+
+def summary(state: FitState, alpha: float) -> Summary:
+    bounds = coefficients.limits(alpha)
+    sections = [_about(state), _coefficients(state, bounds), _scales(state, bounds), _terms(state)]
+    return Summary(
+        "semireg regression results", [section for section in sections if section.rows], _notes(state)
+    )
+
+
+def _about(state: FitState) -> _Section:
+    model, details = state.model, state.details
+    rows = f"{details.nobs:,} used, {details.total - details.nobs:,} dropped"
+    rows += f" (missing: {counts(details.dropped)})" if details.dropped else ""
+    rows += f"; imputed: {counts(details.imputed)}" if details.imputed else ""
+    priors = details.priors
+    if details.method not in ("mle", "evidence_ard") and (
+        len(state.posterior.mean) > model.width or any(b.learnt for b in details.blocks)
+    ):
+        priors += "; half-t(3) on SDs and other scales"
+    found = [
+        f"{name} {value:,.0f}" if name in ("ess", "divergences", "resampled_from") else f"{name} {value:.3f}"
+        for name, value in details.diagnostics.items()
+        if name != "importance_efficiency"
+    ]
+    lines = {
+        "Formula": model.formula,
+        "Family": f"{model.family.name}, {model.family.link} link",
+        "Modelled": model.family.describe(model.outcome.label),
+        "Method": details.title,
+        "Rows": rows,
+        "Intervals": f"cluster-robust, by {details.clustered_by} ({details.clusters:,} clusters)"
+        if details.clusters
+        else "",
+        "Priors": priors,
+        "Converged": "yes" if details.converged else "NO",
+        "Diagnostics": ", ".join(found),
+    }
+    return _Section(None, [[f"{name}:", text] for name, text in lines.items() if text], prose=True)
+
+
+def _interval_header(state: FitState, bounds: list[float]) -> list[str]:
+    first = ["mean", "sd"] if state.posterior.df is None else ["coef", "std err"]
+    return ["", *first, f"[{bounds[0]:g}", f"{bounds[1]:g}]"]
+
+
+def _coefficients(state: FitState, bounds: list[float]) -> _Section:
+    found, header, df = (
+        coefficients.estimates(state, bounds),
+        _interval_header(state, bounds),
+        state.posterior.df,
+    )
+    rows = [
+        [name, "pruned", "", "", ""] if off else [name, *map(_number, values)]
+        for name, values, off in zip(found.index, found.to_numpy(), coefficients.pruned(state), strict=True)
+    ]
+    if df is not None:
+        letter = "t" if df < np.inf else "z"
+        header[3:3] = [letter, f"P>|{letter}|"]
+        for row, ratio, p in zip(
+            rows, found["mean"] / found["sd"], coefficients.p_values(state), strict=True
+        ):
+            row[3:3] = [f"{ratio:.3f}", f"{p:.3f}"]
+    return _Section(header, rows)
+
+
+def _scales(state: FitState, bounds: list[float]) -> _Section:
+    draws, rows = coefficients.scale_draws(state), []
+    for name, value in coefficients.scales(state).items():
+        spread = [draws[name].std(), *draws[name].quantile(bounds)]
+        # Some are held at their estimate, which an interval of no width would misstate.
+        rows.append(
+            [name, _number(value), *(map(_number, spread) if spread[0] > 1e-9 * abs(value) else [""] * 3)]
+        )
+    return _Section(_interval_header(state, bounds), rows)
+
+
+def _terms(state: FitState) -> _Section:
+    model, details, rows = state.model, state.details, []
+    for label, columns in model.linear.terms.items():
+        kind = "simple intercept" if label == "Intercept" else "linear shift"
+        covers = "its coefficient" if len(columns) == 1 else f"its {len(columns)} coefficients"
+        rows.append(
+            ["cutpoints", kind, "all"]
+            if label == "Intercept" and label not in model.coefficients
+            else [label, kind, covers]
+        )
+    for term in model.terms:
+        covers = term.covers
+        if isinstance(term, Smooth):
+            used = dict.fromkeys((block.name for block in term.blocks), 0.0)
+            for block, gamma in zip(details.blocks, details.gamma, strict=True):
+                if block.name in used:
+                    used[block.name] += gamma
+            each = [f"{edf:.1f} {name.removeprefix(term.label)}".strip() for name, edf in used.items()]
+            covers = f"effective degrees of freedom (edf) {', '.join(each)}; {covers}"
+        rows.append([term.label, term.kind, covers])
+    for i, grouping in enumerate(model.groupings):
+        how = "their SD, with the intercepts integrated out" if i == 0 else "their SD and each intercept"
+        rows.append([f"(1 | {grouping.name})", "random intercept", f"{grouping.count:,} groups; {how}"])
+    return _Section(
+        ["Term", "Kind", "The posterior covers" if state.posterior.df is None else "Intervals cover"],
+        rows,
+        prose=True,
+    )
+
+
+def _notes(state: FitState) -> list[str]:
+    model, details = state.model, state.details
+    notes = [f"Warning: {message}" for message in details.warnings if not message.startswith("dropped ")]
+    if model.groupings and model.family.ratio:
+        ratios, name = model.family.ratio.replace("_", " ").capitalize(), model.groupings[0].name
+        notes.append(f"{ratios}s are within-{name}: they compare rows with the same random intercept.")
+    if details.method == "evidence_ard" and any(
+        b.learnt and not b.floor for b in details.blocks[: len(model.linear.terms)]
+    ):
+        notes.append("ARD shrinks and prunes weak inputs, and the intervals do not allow for that selection.")
+    if model.family.name == "ordinal":
+        notes.append("A positive coefficient means a higher class.")
+    return notes

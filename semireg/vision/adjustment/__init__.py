@@ -1,0 +1,1 @@
+"""From the networks' readings to columns that adjust the other terms."""

@@ -1,0 +1,78 @@
+"""Running networks on the device at hand: precision, seeding and memory."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from semireg.errors import SemiregError
+from semireg.util.arrays import Array
+
+# Initialisers and dropout draw from torch's global generator, so threads must take turns with it.
+_GENERATOR = threading.RLock()
+
+
+def low_precision(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that the device computes in natively. Emulating one is slower than float32."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    return torch.bfloat16 if device.type == "cpu" and native() else None
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch inside the block, and leave the caller's random state as it was."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with _GENERATOR, torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
+
+
+def repeatable() -> Any:
+    """A context in which cuDNN gives the same numbers each time, and float32 means float32."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
+
+
+def spread(device: torch.device, job: int) -> torch.device:
+    """The device for one of several parallel jobs: a plain "cuda" means each GPU in turn."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", job % torch.cuda.device_count())
+    return device
+
+
+def within_memory[T](work: Callable[[int], T], batch: int, least: int) -> T:
+    """Call ``work(batch)``, halving the batch for as long as the device runs out of memory."""
+    while True:
+        try:
+            return work(batch)
+        except torch.OutOfMemoryError as error:
+            if batch // 2 < least:
+                raise SemiregError(
+                    f"The device ran out of memory, even with {batch} images a batch. Use a smaller size= "
+                    "or backbone= in cnn(), or frozen=True; free the GPU; or pass device='cpu'."
+                ) from error
+        batch //= 2
+        torch.cuda.empty_cache()
+
+
+def tensor(values: Array, device: torch.device) -> torch.Tensor:
+    """``values`` on the device. Torch refuses read-only arrays, which memory maps are."""
+    return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(device)
+
+
+def feeder(inputs: Any, device: torch.device) -> Callable[[Array], torch.Tensor]:
+    """A function from row numbers to a batch. Inputs stay on a GPU if they fill under a third of it."""
+    first = np.asarray(inputs[:1])
+    if device.type != "cuda" or 3 * first.nbytes * len(inputs) > torch.cuda.mem_get_info(device)[0]:
+        return lambda rows: tensor(inputs[rows], device)
+    resident = tensor(first, device).new_empty((len(inputs), *first.shape[1:]))
+    for start in range(0, len(inputs), 1024):
+        resident[start : start + 1024] = tensor(inputs[start : start + 1024], device)
+    return lambda rows: resident[tensor(rows, device)]

@@ -1,0 +1,98 @@
+"""The networks' layers. A trunk maps (rows, 3, size, size) to features; a head is linear in those."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from semireg.vision.networks.augment import view
+
+
+def built_in(size: int) -> nn.Module:
+    """A small net whose depth follows the image's size.
+
+    The first layer reads patches, so no later map is wider than 63, and each block pools before its
+    batch norm and activation. Both cut memory traffic, which is what limits a processor. Pooling by
+    the mean, not the maximum, reads faint traits in noisy images far better.
+    """
+    stride = max(size // 32, 2)
+    side, width = size // stride, 32 if size > 32 else 16
+    kernel = max(stride, 4)
+    layers = [nn.Conv2d(3, width, kernel, stride, (kernel - stride) // 2, bias=False), *_rectified(width)]
+    wanted = 32
+    while side > 4:
+        pool = nn.AvgPool2d(2, ceil_mode=True)
+        layers += [nn.Conv2d(width, wanted, 3, padding=1, bias=False), pool, *_rectified(wanted)]
+        side, width, wanted = (side + 1) // 2, wanted, min(2 * wanted, 128 if size > 64 else 64)
+    return nn.Sequential(*layers, nn.Conv2d(width, width, 3, padding=1, bias=False), *_rectified(width))
+
+
+def _rectified(width: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+
+
+def kovylov2021(size: int) -> nn.Module:
+    """Kovylov's (2021) net up to its output unit, with which it has 419,489 parameters at size 128."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise((3, 32, 32, 64, 64, 128)):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.Tanh(), nn.BatchNorm2d(after), nn.MaxPool2d(2)]
+    layers.append(nn.Flatten())
+    for before in (128 * (size // 32) ** 2, 128):
+        layers += [nn.Linear(before, 128), nn.Tanh(), nn.BatchNorm1d(128), nn.Dropout(0.3)]
+    return nn.Sequential(*layers)
+
+
+class Standardise(nn.Module):
+    """Centre and scale the last axis."""
+
+    mean: torch.Tensor
+    sd: torch.Tensor
+
+    def __init__(self, mean: Any, sd: Any) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
+        self.register_buffer("sd", torch.tensor(sd, dtype=torch.float32))
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        if values.ndim == 2:
+            return (values - self.mean) / self.sd
+        # Broadcasting over whole lines of pixels, not over three channels, lets the loops vectorise.
+        mean, sd = self.mean.repeat(values.shape[2], 1), self.sd.repeat(values.shape[2], 1)
+        return values.to(torch.float32, copy=True).sub_(mean).div_(sd)
+
+
+class Encoder(nn.Module):
+    """Pixels from 0 to 255, (rows, size, size, 3), to float32 features, averaged over ``views``."""
+
+    def __init__(self, trunk: nn.Module, standardise: Standardise, views: int, channels_last: bool) -> None:
+        super().__init__()
+        self.standardise, self.trunk, self.views = standardise, trunk, views
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
+        self.to(dtype=torch.float32, memory_format=self.layout if channels_last else torch.preserve_format)  # type: ignore[call-overload]
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if self.views == 1:
+            return self._features(images)
+        return torch.stack([self._features(view(images, number)) for number in range(self.views)]).mean(0)
+
+    def _features(self, images: torch.Tensor) -> torch.Tensor:
+        pixels = self.standardise(images).permute(0, 3, 1, 2).contiguous(memory_format=self.layout)
+        features = self.trunk(pixels).float()
+        return features.mean((2, 3)) if features.ndim == 4 else features.reshape(len(images), -1)
+
+
+class Network(nn.Module):
+    """A body that gives features, and a linear head that starts at zero and stays in float32."""
+
+    def __init__(self, body: nn.Module, features: int, outputs: int) -> None:
+        super().__init__()
+        self.body = body
+        self.weight = nn.Parameter(torch.zeros(features, outputs, dtype=torch.float32))
+        self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float32))
+
+    def forward(self, inputs: torch.Tensor, precision: torch.dtype | None = None) -> torch.Tensor:
+        with torch.autocast(inputs.device.type, precision, enabled=precision is not None):
+            features = self.body(inputs)
+        with torch.autocast(inputs.device.type, enabled=False):
+            return torch.addmm(self.bias, features, self.weight)

@@ -1,0 +1,1 @@
+"""TrainingRows an ensemble with cross-fitting."""

@@ -1,0 +1,149 @@
+"""Split the rows into folds, and train one network for each through joblib."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import joblib
+import numpy as np
+import torch
+
+from semireg.errors import SemiregError
+from semireg.util.arrays import Array
+from semireg.util.progress import bar
+from semireg.vision.networks import backbones
+from semireg.vision.networks.committee import apply
+from semireg.vision.networks.ensemble import Ensemble
+from semireg.vision.networks.hardware import spread
+from semireg.vision.networks.layers import Network, Standardise
+from semireg.vision.networks.sharing import recall
+from semireg.vision.training.loop import Job, Task, Trained, state, train
+from semireg.vision.training.plan import Plan
+
+FEWEST_FOLDS = 3  # with two, each net would see only half of the rows
+JOINT_FOLDS = 10  # a joint fit holds rows out only to decide when to stop
+
+
+@dataclass(frozen=True)
+class Members:
+    """The trained nets, with their "training" and "validation" losses, (members, epochs), NaN padded.
+
+    ``held_out``, (rows, outputs), gives each row the outputs of the net that did not train on it; a
+    joint fit does not fill it. ``inputs`` is what the nets read: images, or the frozen features.
+    """
+
+    ensemble: Ensemble
+    history: dict[str, Array]
+    held_out: Array
+    inputs: Any
+
+
+def assign_folds(y: Array, groups: Array, folds: int, rng: np.random.Generator) -> Array:
+    """Each row's fold. Whole groups are dealt out in the order of their mean outcome, to balance it."""
+    means = np.bincount(groups, y) / np.bincount(groups)
+    order = np.lexsort((rng.random(len(means)), means))
+    fold = np.empty(len(means), np.intp)
+    fold[order] = np.arange(len(means)) % folds
+    return fold[groups]
+
+
+def frozen_features(plan: Plan, images: Any, device: torch.device, progress: bool) -> Array:
+    if (known := recall(plan.options.backbone, plan.encoder.views, images)) is not None:
+        return known
+    return apply(copy.deepcopy(plan.encoder).eval().to(device), images, device, progress)
+
+
+def train_members(
+    plan: Plan,
+    images: Any,
+    task: Task,
+    groups: Array | None,
+    seed: int,
+    device: torch.device,
+    progress: bool,
+    n_jobs: int | None,
+) -> Members:
+    rng = np.random.default_rng(seed)
+    groups = np.arange(len(images)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    crossed = plan.options.last_layer == "held_out"
+    count = max(plan.members, FEWEST_FOLDS) if crossed else plan.members
+    folds = min(count if crossed else JOINT_FOLDS, int(groups.max()) + 1)
+    if folds < FEWEST_FOLDS:
+        raise SemiregError(
+            f"cnn() judges each network on rows that it has not seen, so it needs at least {FEWEST_FOLDS} "
+            f"groups or rows, and there are {folds}. Let groups= name the patient or the lesion."
+        )
+    fold = assign_folds(task.y, groups, folds, rng)
+    recipe = plan.recipe(len(images) - len(images) // folds)
+
+    inputs, shared = images, None
+    if plan.options.frozen:
+        inputs = frozen_features(plan, images, device, progress)
+        shared = state(plan.encoder)
+    build = _builder(plan, inputs, 1 + task.targets.shape[1], rng)
+    jobs = [
+        Job(build, inputs, task, recipe, fold == number % folds, groups, own_seed)
+        for number, own_seed in enumerate(rng.integers(2**31, size=count).tolist())
+    ]
+    if joblib.effective_n_jobs(n_jobs) == 1:
+        with bar("Training networks", count * recipe.epochs, progress) as shown:
+            nets = [train(job, device, shown.update) for job in jobs]
+    else:
+        nets = _in_parallel(jobs, device, progress, n_jobs)
+
+    held_out = np.zeros((len(images), 1 + task.targets.shape[1]))
+    for job, net in zip(jobs, nets, strict=True):
+        held_out[job.held_out] = net.held_out
+    weights = tuple(net.weights for net in nets)
+    history = {
+        "training": _padded([net.training for net in nets]),
+        "validation": _padded([net.validation for net in nets]),
+    }
+    ensemble = Ensemble(plan.options.backbone, plan.options.size, plan.encoder.views, shared, weights)
+    return Members(ensemble, history, held_out, inputs)
+
+
+def _padded(curves: list[Array]) -> Array:
+    longest = max(len(curve) for curve in curves)
+    return np.array([np.pad(curve, (0, longest - len(curve)), constant_values=np.nan) for curve in curves])
+
+
+def _in_parallel(jobs: list[Job], device: torch.device, progress: bool, n_jobs: int | None) -> list[Trained]:
+    streams = joblib.parallel.get_active_backend()[0].supports_return_generator
+    workers = joblib.Parallel(n_jobs, return_as="generator" if streams else "list", batch_size=1)
+    nets = []
+    with bar("Training networks", len(jobs), progress) as shown:
+        for net in workers(joblib.delayed(_on_worker)(job, device, i) for i, job in enumerate(jobs)):
+            nets.append(net)
+            shown.update(1)
+    return nets
+
+
+def _on_worker(job: Job, device: torch.device, number: int) -> Trained:
+    return train(job, spread(device, number))
+
+
+def _builder(plan: Plan, inputs: Any, outputs: int, rng: np.random.Generator) -> Callable[[], Network]:
+    """A picklable maker of untrained nets, with the inputs' scale where no pretrained net sets it."""
+    if plan.options.frozen:
+        # Features that hardly vary are not blown up to the others' size.
+        sd = inputs.std(0, dtype=np.float64)
+        scale = Standardise(inputs.mean(0, dtype=np.float64), sd + 0.1 * sd.mean() + 1e-12)
+        return partial(_copied, scale, plan.features, outputs)
+    if not backbones.is_own(plan.options.backbone):
+        return partial(_copied, plan.encoder, plan.features, outputs)
+    count = min(max(2**21 // plan.options.size**2, 8), len(inputs))
+    pixels = inputs[np.sort(rng.choice(len(inputs), count, replace=False))].reshape(-1, 3)
+    return partial(_fresh, plan, Standardise(pixels.mean(0), pixels.std(0) + 1), outputs)
+
+
+def _copied(body: torch.nn.Module, features: int, outputs: int) -> Network:
+    return Network(copy.deepcopy(body), features, outputs)
+
+
+def _fresh(plan: Plan, scale: Standardise, outputs: int) -> Network:
+    encoder = backbones.encoder(plan.options.backbone, plan.options.size)
+    encoder.standardise = copy.deepcopy(scale)
+    return Network(encoder, plan.features, outputs)

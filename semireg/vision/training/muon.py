@@ -1,0 +1,65 @@
+"""Orthogonalised steps for a net's filter banks and matrices."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def matrices(net: nn.Module) -> list[nn.Parameter]:
+    """The trainable weights that mix many channels. Stems, depthwise filters and embeddings do not."""
+    layers = [layer for layer in net.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+    mixing = {id(layer.weight) for layer in layers if min(layer.weight.shape[:2]) > 3}
+    return [weight for weight in net.parameters() if weight.requires_grad and id(weight) in mixing]
+
+
+def magnitude(weight: torch.Tensor) -> float:
+    """The root mean square."""
+    return float(weight.detach().square().mean().sqrt())
+
+
+def relative(weight: nn.Parameter, share: float, least: float) -> dict[str, Any]:
+    """A parameter group whose steps are this share of the weight's size, or of ``least`` if that is more."""
+    longer_side = max(len(weight), weight[0].numel())
+    return {
+        "params": [weight],
+        "lr": share * max(magnitude(weight), least) * math.sqrt(longer_side),
+        "decay": 0.0,
+    }
+
+
+class Muon(torch.optim.Optimizer):
+    """Momentum whose step moves every direction of a filter bank about equally (Jordan's Muon).
+
+    A few directions, such as brightness, dominate an image's gradients. Levelling them lets a net
+    learn in far fewer epochs. Torch's own takes only matrices.
+    """
+
+    def __init__(self, groups: list[dict[str, Any]], precision: torch.dtype | None) -> None:
+        super().__init__(groups, {"decay": 0.1})
+        self.precision = precision or torch.float32
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                momentum.lerp_(weight.grad, 0.1)
+                # Channels last, as the filters lie in memory.
+                ahead = weight.grad.lerp(momentum, 0.9).movedim(1, -1)
+                step = self._levelled(ahead.flatten(1)).reshape(ahead.shape).movedim(-1, 1)
+                weight.mul_(1 - group["decay"] * group["lr"]).sub_(step, alpha=group["lr"])
+
+    def _levelled(self, matrix: torch.Tensor) -> torch.Tensor:
+        """Bring the singular values near 1, by a quintic Newton-Schulz iteration."""
+        if len(matrix) > matrix.shape[1]:
+            return self._levelled(matrix.T).T
+        matrix = (matrix / (matrix.norm() + 1e-12)).to(self.precision)
+        for _ in range(4):
+            gram = matrix @ matrix.T
+            polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+            matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+        return matrix
