@@ -8,7 +8,7 @@ from semireg.errors import SemiregError, SemiregWarning
 from semireg.fitted import Fit
 from semireg.inference.methods import MCMC, MLE, TMVI, EvidenceARD, GaussVI
 from semireg.inference.methods.toolchain import install_stan
-from semireg.terms.prior import Normal
+from semireg.terms.linear_prior import Normal
 from semireg.vision.reading.cache import clear_cache
 from semireg.workflows.comparison import compare
 from semireg.workflows.selection import Selection, select_inputs

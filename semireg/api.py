@@ -3,33 +3,51 @@
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Literal, TypedDict
 
 from semireg import storage
 from semireg.data.rows import MISSING, check_groups
-from semireg.data.source import Source
-from semireg.errors import check_choice, check_count, check_flag, warn
-from semireg.families import FAMILIES
+from semireg.data.source import Data, Source
+from semireg.errors import check_choice, check_count, check_flag
+from semireg.families import FAMILIES, Family
 from semireg.fitted import Fit
 from semireg.formula.parser import Formula, read_formula
 from semireg.inference.methods import METHODS
 from semireg.inference.methods.base import Method, Run
 from semireg.model.fitting import fit_model
 from semireg.model.problem import read_problem
-from semireg.util.arrays import torch_device
+from semireg.terms.base import signatures
+from semireg.terms.linear_prior import Prior
+from semireg.util.arrays import Device, torch_device
+
+type MethodChoice = str | Method | type[Method]
+type Event = str | float | bool | None
+type Missing = Literal["drop", "raise", "impute"]
+
+
+class FitOptions(TypedDict, total=False):
+    """The options that a workflow passes on to ``fit``."""
+
+    method: MethodChoice
+    family: str | type[Family]
+    event: Event
+    prior: Prior
+    missing: Missing
+    device: Device
+    seed: int
 
 
 def fit(
     formula: str | Formula,
-    data: Any,
-    method: str | Method = "tmvi",
+    data: Data,
+    method: MethodChoice = "tmvi",
     *,
-    family: str = "bernoulli",
-    event: Any = None,
-    prior: Any = None,
+    family: str | type[Family] = "bernoulli",
+    event: Event = None,
+    prior: Prior = None,
     groups: str | None = None,
-    missing: str = "drop",
-    device: Any = None,
+    missing: Missing = "drop",
+    device: Device = None,
     seed: int = 0,
     progress: bool = True,
     n_jobs: int | None = None,
@@ -57,7 +75,7 @@ def fit(
     Raises:
         SemiregError: For a mistake in the formula, the data or the options.
     """
-    check_choice("family", family, FAMILIES)
+    kind = FAMILIES.choose(family)
     check_choice("missing", missing, MISSING)
     check_count("seed", seed, 0, 2**32 - 1)
     check_flag("progress", progress)
@@ -67,15 +85,15 @@ def fit(
         torch_device(device)
     source = Source(data)
     settings, parsed = resolve_method(method), parse(formula, source, groups)
-    problem = read_problem(parsed, source, FAMILIES[family], event, groups, missing)
+    problem = read_problem(parsed, source, kind, event, groups, missing)
     run = Run(int(seed), device, progress, n_jobs)
-    state, training = fit_model(parsed, problem, settings, prior, groups, run)
-    for message in state.details.warnings:
-        warn(message)
+    state, training = fit_model(problem, settings, prior, run)
+    for notice in state.details.notices:
+        notice.warn()
     return Fit(state, training)
 
 
-def load(path: str | os.PathLike[str], provide: Mapping[str, Any] | None = None) -> Fit:
+def load(path: str | os.PathLike[str], provide: Mapping[str, object] | None = None) -> Fit:
     """Read a model that ``Fit.save`` wrote. Nothing in the file is run as code.
 
     Args:
@@ -85,13 +103,8 @@ def load(path: str | os.PathLike[str], provide: Mapping[str, Any] | None = None)
     return Fit(storage.load(path, provide or {}))
 
 
-def resolve_method(method: Any) -> Method:
-    if isinstance(method, Method):
-        return method
-    if isinstance(method, type) and method in METHODS.values():
-        return method()
-    check_choice("method", method, METHODS)
-    return METHODS[method]()
+def resolve_method(method: MethodChoice) -> Method:
+    return method if isinstance(method, Method) else METHODS.choose(method)()
 
 
 def parse(formula: str | Formula, source: Source, groups: str | None) -> Formula:
@@ -106,4 +119,4 @@ def parse(formula: str | Formula, source: Source, groups: str | None) -> Formula
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "semireg":
         frame = frame.f_back
     scope = {**frame.f_globals, **frame.f_locals}
-    return read_formula(formula, dict.fromkeys(source.names), scope, [groups] if groups else [])
+    return read_formula(formula, dict.fromkeys(source.names), scope, signatures(), [groups] if groups else [])

@@ -1,19 +1,9 @@
 """The package's one error and one warning, and the wording that they share."""
 
 import difflib
-import sys
-import warnings
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Collection, Iterable
 from itertools import islice
 from numbers import Integral, Real
-from pathlib import Path
-from types import FrameType
-from typing import Any
-
-_PACKAGE = str(Path(__file__).parent / "_")[:-1]
-_GATHERED: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
 
 
 class SemiregError(ValueError):
@@ -21,39 +11,20 @@ class SemiregError(ValueError):
 
 
 class SemiregWarning(UserWarning):
-    """Something about a result that its reader should know."""
+    """Something about a result that its reader should know. ``code`` says of what kind it is."""
+
+    def __init__(self, text: str, code: str = "") -> None:
+        super().__init__(text)
+        self.code = code
 
 
-def warn(message: str) -> None:
-    """Warn, pointing at the caller's line and not at ours."""
-    if (gathered := _GATHERED.get()) is not None:
-        gathered.append(message)
-        return
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, SemiregWarning, stacklevel=level)
-
-
-@contextmanager
-def gathered_warnings() -> Iterator[list[str]]:
-    """Collect what ``warn`` would say. Unlike ``warnings.catch_warnings``, this is safe in threads."""
-    messages: list[str] = []
-    token = _GATHERED.set(messages)
-    try:
-        yield messages
-    finally:
-        _GATHERED.reset(token)
-
-
-def listing(items: Iterable[Any], most: int = 8) -> str:
+def listing(items: Iterable[object], most: int = 8) -> str:
     """Join the first few items, and mark that there are more."""
     shown = [str(item)[:200] for item in islice(items, most + 1)]
     return ", ".join(shown[:most]) + (", ..." if len(shown) > most else "")
 
 
-def nearest(name: Any, known: Iterable[Any]) -> str:
+def nearest(name: object, known: Iterable[object]) -> str:
     """Name the known names that ``name`` may be a slip for, if there are any."""
     names = [str(item) for item in known]
     near = difflib.get_close_matches(str(name)[:100].casefold(), [n.casefold() for n in names])
@@ -61,27 +32,27 @@ def nearest(name: Any, known: Iterable[Any]) -> str:
     return f"Did you mean {listing(found)}?" if found else ""
 
 
-def suggestion(name: Any, known: Iterable[Any]) -> str:
+def suggestion(name: object, known: Iterable[object]) -> str:
     """Name the nearest known names, or else the first few."""
     names = list(known)
     return nearest(name, names) or f"Choose from: {listing(names, 12)}."
 
 
-def check_choice(what: str, value: Any, choices: Collection[str]) -> None:
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise SemiregError(f"{what} cannot be {value!r}. {suggestion(value, choices)}")
 
 
-def check_count(what: str, value: Any, least: int, most: int) -> None:
+def check_count(what: str, value: object, least: int, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise SemiregError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
-def check_fraction(what: str, value: Any) -> None:
+def check_fraction(what: str, value: object) -> None:
     if not isinstance(value, Real) or not 0 < float(value) < 1:
         raise SemiregError(f"{what} must be a number between 0 and 1, not {value!r}.")
 
 
-def check_flag(what: str, value: Any) -> None:
+def check_flag(what: str, value: object) -> None:
     if value is not True and value is not False:
         raise SemiregError(f"{what} must be True or False, not {value!r}.")

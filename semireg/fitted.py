@@ -4,18 +4,22 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+lazy from xarray import DataTree
 
 from semireg import storage
 from semireg.data.schema import read_new
+from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
 from semireg.evaluation import held_out, scoring
 from semireg.model.state import FitState, TrainingRows
 from semireg.plots.methods import Plots
 from semireg.results import coefficients, effects, export, marginal, novelty, prediction
+from semireg.results.coefficients import Per
 from semireg.results.summary import Summary, summary
 
 
@@ -74,7 +78,7 @@ class Fit(Plots):
         return coefficients.scales(self._state)
 
     @cached_property
-    def fittedvalues(self) -> Any:
+    def fittedvalues(self) -> pd.Series | pd.DataFrame:
         """``predict()`` on the rows used. A ``cnn()``'s come from nets that did not train on the row."""
         return self.predict()
 
@@ -100,7 +104,7 @@ class Fit(Plots):
         return coefficients.p_values(self._state)
 
     def _likelihood_figure(self, name: str) -> float:
-        if self.method != "mle":
+        if not self._state.posterior.is_frequentist:
             raise _OnlyForMLE(
                 f"llf, aic, bic and pvalues need method='mle', not {self.method!r}. See conf_int()."
             )
@@ -128,7 +132,9 @@ class Fit(Plots):
         """The model, coefficients and diagnostics, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
         return summary(self._state, alpha)
 
-    def odds_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
+    def odds_ratios(
+        self, alpha: float = 0.05, per: Per = None, kind: Literal["eti", "hdi"] = "eti"
+    ) -> pd.DataFrame:
         """Columns ``odds_ratio`` (the median), ``lower`` and ``upper``; also ``pruned`` if ARD pruned any.
 
         Args:
@@ -138,7 +144,9 @@ class Fit(Plots):
         """
         return coefficients.ratios(self._state, "odds_ratio", alpha, per, kind)
 
-    def rate_ratios(self, alpha: float = 0.05, per: Any = None, kind: str = "eti") -> pd.DataFrame:
+    def rate_ratios(
+        self, alpha: float = 0.05, per: Per = None, kind: Literal["eti", "hdi"] = "eti"
+    ) -> pd.DataFrame:
         """As ``odds_ratios``, for count families, with the column ``rate_ratio``."""
         return coefficients.ratios(self._state, "rate_ratio", alpha, per, kind)
 
@@ -146,8 +154,8 @@ class Fit(Plots):
         self,
         column: str,
         reference: float | None = None,
-        values: Any = None,
-        at: Mapping[str, Any] | None = None,
+        values: ArrayLike | None = None,
+        at: Mapping[str, object] | None = None,
         alpha: float = 0.05,
     ) -> pd.DataFrame:
         """The odds ratio of each value of a numeric predictor against ``reference``, with its band.
@@ -173,12 +181,12 @@ class Fit(Plots):
 
     def predict(
         self,
-        data: Any = None,
-        interval: bool | str = False,
+        data: Data | None = None,
+        interval: bool | Literal["prediction"] = False,
         alpha: float = 0.05,
-        which: str = "mean",
+        which: Literal["mean", "linear"] = "mean",
         conditional: bool = False,
-    ) -> Any:
+    ) -> pd.Series | pd.DataFrame:
         """One prediction for each row of ``data``, on its index; NaN where a predictor is missing.
 
         A Series, or with ``interval`` a DataFrame with ``mean``, ``lower`` and ``upper``. An ordinal model
@@ -194,14 +202,14 @@ class Fit(Plots):
         """
         return prediction.predict(self._state, self._training, data, interval, alpha, which, conditional)
 
-    def effects(self, data: Any, alpha: float = 0.05) -> pd.DataFrame:
+    def effects(self, data: Data, alpha: float = 0.05) -> pd.DataFrame:
         """Each term's part of the link scale, with ``mean``, ``lower``, ``upper`` and ``iqr`` under its name.
 
         Terms are measured from their training mean, and their means add up to ``predict(which="linear")``.
         """
         return effects.effects(self._state, data, alpha)
 
-    def marginal_effects(self, data: Any, alpha: float = 0.05) -> pd.DataFrame:
+    def marginal_effects(self, data: Data, alpha: float = 0.05) -> pd.DataFrame:
         """The change in the predicted mean for each predictor, averaged over the rows of ``data``.
 
         Columns are ``estimate``, ``se``, ``lower``, ``upper`` and ``change``, which says what is changed: a
@@ -212,7 +220,7 @@ class Fit(Plots):
 
     def evaluate(
         self,
-        data: Any,
+        data: Data,
         groups: str | None = None,
         threshold: float | None = None,
         alpha: float = 0.05,
@@ -238,23 +246,25 @@ class Fit(Plots):
         (rows,), codes = held_out.read([self._state], data, groups)
         return scoring.scores(rows.cut(threshold), codes, alpha, seed)
 
-    def threshold(self, data: Any, sensitivity: float = 0.9) -> float:
+    def threshold(self, data: Data, sensitivity: float = 0.9) -> float:
         """The highest cut-off that reaches this sensitivity on ``data``. Do not use the test rows."""
         held_out.check_cut_off(self._state.model.family, "sensitivity", sensitivity)
         (rows,), _ = held_out.read([self._state], data)
-        return held_out.cut_off(rows.y, rows.mean[:, 0], sensitivity)
+        return held_out.cut_off(rows.y, rows.expected, sensitivity)
 
     def group_effects(self) -> pd.DataFrame:
         """The ``mean`` and ``sd`` of each group's random intercept."""
         if self._state.group_effects is None:
             raise SemiregError("this model has no (1 | group) term, or was saved without groups=True.")
-        return self._state.group_effects.table(self._state.model.groupings, self._state.posterior)
+        return self._state.group_effects.table(
+            [g.name for g in self._state.model.groupings], self._state.posterior
+        )
 
     def relevance(self) -> pd.DataFrame:
         """After ``evidence_ard``: each input's ``alpha``, ``gamma``, ``rank`` and ``pruned``, best first."""
         return coefficients.relevance(self._state)
 
-    def novelty(self, data: Any) -> pd.DataFrame:
+    def novelty(self, data: Data) -> pd.DataFrame:
         """A ``score`` for how unlike the training data each row is, and a ``flag`` where it is above 1."""
         table = read_new(self._state.model.variables, data)
         scores = np.full(table.size, np.nan)
@@ -262,8 +272,8 @@ class Fit(Plots):
             scores[rows] = novelty.scores(self._state, part, design)
         return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
 
-    def to_arviz(self, log_likelihood: bool | None = None) -> Any:
-        """The draws as the installed ArviZ takes them.
+    def to_arviz(self, log_likelihood: bool | None = None) -> DataTree:
+        """The draws as ArviZ takes them.
 
         Args:
             log_likelihood: Include each training row's, which ``az.loo`` needs. By default it is included

@@ -1,7 +1,10 @@
 """Small regressions of every family, built without a formula."""
 
 import numpy as np
+import pandas as pd
+from cases import OUTCOMES
 
+from semireg.data.table import Table
 from semireg.families import FAMILIES
 from semireg.inference.regression import Block, Regression
 
@@ -11,24 +14,27 @@ def example(name, grouped=False):
     design = np.column_stack([np.ones(80), rng.normal(size=(80, 6))])
     offset, group = rng.normal(0, 0.2, 80), rng.permutation(80) % 16
     eta = design @ [0.2, 0.5, 0.4, -0.4, 0.3, 0.5, -0.3] + offset + grouped * rng.normal(0, 0.7, 16)[group]
-    y = {
-        "bernoulli": eta > rng.logistic(size=80),
-        "ordinal": np.digitize(eta + rng.logistic(size=80), [-1, 0, 1.5]),
-        "gaussian": rng.normal(eta),
-        "poisson": rng.poisson(np.exp(eta)),
-        "negbinomial": rng.poisson(np.exp(eta) * rng.gamma(2, 0.5, 80)),
-    }[name].astype(float)
-    family = FAMILIES[name](*{"bernoulli": ("0", "1"), "ordinal": (tuple("0123"), True)}.get(name, ()))
-    blocks = (Block("linear", 2, 2.0), Block("one", 3, 1.0, learnt=True), Block("two", 2, 3.0, learnt=True))
+    table = Table({"y": OUTCOMES[name].simulate(eta, rng).astype(float)}, pd.RangeIndex(80))
+    family = FAMILIES[name].learn(table, "y", None)
     return Regression(
         family,
-        y,
+        family.encode(table, "y"),
         design,
         offset,
-        blocks,
-        np.eye(2),
-        np.zeros(2),
-        np.zeros(2),
-        1.0,
-        group if grouped else None,
+        (Block("linear", 2, 2.0), Block("one", 3, 1.0, learnt=True), Block("two", 2, 3.0, learnt=True)),
+        prior_map=np.eye(2),
+        prior_mean=np.zeros(2),
+        start=np.zeros(2),
+        effect_scale=1.0,
+        group=group if grouped else None,
     )
+
+
+def slopes(function, point, step=1e-5):
+    """Central differences."""
+    moves = step * np.eye(len(point))
+    return np.array([(function(point + move) - function(point - move)) / (2 * step) for move in moves])
+
+
+def somewhere(regression):
+    return np.random.default_rng(0).normal(0, 0.3, regression.layout.size)

@@ -148,4 +148,4 @@ def test_changing_the_data_afterwards_changes_no_result():
     for column in data.values():
         column[:] = 0
     assert_array_equal(fit.predict(), twin.predict())
-    assert_array_equal(fit._training.y, twin._training.y)
+    assert_array_equal(fit._training.response.value, twin._training.response.value)

@@ -7,9 +7,12 @@ import numpy as np
 
 from semireg.data.schema import Variable, read_columns
 from semireg.data.source import Source
-from semireg.data.table import Levels, Table, is_missing, which_rows
+from semireg.data.table import Levels, Table, Values, is_missing, which_rows
 from semireg.errors import SemiregError, listing
+from semireg.util.arrays import Array
+from semireg.util.notices import Notice
 
+DROPPED_ROWS = "dropped_rows"
 MISSING = ("drop", "raise", "impute")
 FEW_GROUPS = 20  # with fewer, robust and bootstrap intervals are rough
 
@@ -58,8 +61,9 @@ def counts(by_column: dict[str, int]) -> str:
     return listing((f"{name} {count:,}" for name, count in by_column.items()), 20)
 
 
-def dropped_rows(used: int, total: int, by_column: dict[str, int]) -> str:
-    return f"dropped {total - used:,} of {total:,} rows with missing values ({counts(by_column)})."
+def dropped_rows(used: int, total: int, by_column: dict[str, int]) -> Notice:
+    text = f"dropped {total - used:,} of {total:,} rows with missing values ({counts(by_column)})."
+    return Notice(DROPPED_ROWS, text)
 
 
 def check_groups(groups: object, outcome: Collection[str] = ()) -> None:
@@ -68,3 +72,18 @@ def check_groups(groups: object, outcome: Collection[str] = ()) -> None:
         raise SemiregError(f"groups must be the name of a column, not {type(groups).__name__}.")
     if groups in outcome:
         raise SemiregError(f"groups={groups!r} is the outcome. Name the column that identifies the patient.")
+
+
+def complete_rows(columns: list[tuple[str, Values]], size: int) -> Array:
+    """Which rows have every one of these named columns, with one warning for the others."""
+    gaps: dict[str, Array] = {}
+    for name, values in columns:
+        gaps[name] = gaps.get(name, False) | is_missing(values)
+    used = ~np.logical_or.reduce([np.zeros(size, bool), *gaps.values()])
+    found = {name: int(gap.sum()) for name, gap in gaps.items() if gap.any()}
+    if not used.any():
+        reason = f" Missing values: {counts(found)}." if found else ""
+        raise SemiregError(f"the data have no complete row.{reason}")
+    if not used.all():
+        dropped_rows(int(used.sum()), size, found).warn()
+    return used

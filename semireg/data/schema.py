@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 
 from semireg.data import cells
-from semireg.data.source import Source
+from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table, Values, is_missing, which_rows
 from semireg.errors import SemiregError, listing, nearest
 from semireg.util.arrays import Array
-from semireg.util.records import Record
+from semireg.util.records import Record, require
 
 
 class Variable(Record, tag="variable"):
@@ -41,6 +41,13 @@ class Variable(Record, tag="variable"):
         median = float(np.quantile(seen, 0.5, method="lower" if discrete else "linear")) if impute else None
         return cls(name, "number", (), float(seen.mean()), float(seen.min()), float(seen.max()), median)
 
+    def validate(self) -> None:
+        if self.kind == "level":
+            codes = range(len(self.levels))
+            require(self.typical in codes and (self.fill is None or self.fill in codes), "levels")
+        else:
+            require(self.kind == "number" or (self.kind == "image" and self.fill is None), "columns")
+
     def read(self, column: pd.Series) -> Values:
         if self.kind == "image":
             return cells.to_images(column)
@@ -54,7 +61,14 @@ class Variable(Record, tag="variable"):
         return np.where(is_missing(values), self.fill, values)
 
 
-def read_new(variables: tuple[Variable, ...], data: Any) -> Table:
+def empty_table(variables: tuple[Variable, ...]) -> Table:
+    """These columns, with no rows."""
+    empty = {"number": np.empty(0), "image": np.empty(0, object)}
+    columns = {v.name: empty.get(v.kind, Levels(np.empty(0, int), v.levels)) for v in variables}
+    return Table(columns, pd.RangeIndex(0))
+
+
+def read_new(variables: tuple[Variable, ...], data: Data) -> Table:
     """Every row of ``data``, incomplete ones included."""
     images = [variable.name for variable in variables if variable.kind == "image"]
     columns, index = Source(data).select([variable.name for variable in variables], images)

@@ -1,7 +1,7 @@
 """One view of the frames, dicts and single rows that callers pass as data."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -10,10 +10,23 @@ from semireg.errors import SemiregError, listing, suggestion
 from semireg.util.arrays import Array
 
 
+class PolarsFrame(Protocol):
+    """A polars DataFrame, described so that polars need not be installed."""
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def height(self) -> int: ...
+
+
+type Data = pd.DataFrame | pd.Series | PolarsFrame | Mapping[str, object]
+
+
 class Source:
     """The caller's data. A column is looked at only when it is asked for."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Data) -> None:
         if isinstance(data, pd.Series):
             data = data.to_frame().T
         self._is_polars = _is_polars(data, "DataFrame")
@@ -21,7 +34,7 @@ class Source:
             raise SemiregError(
                 f"data must be a pandas or polars DataFrame or a dict of columns, not {type(data).__name__}."
             )
-        self._data = data
+        self._data: Any = data
         self._keys = list(data if isinstance(data, Mapping) else data.columns)
         self.names = [str(key) for key in self._keys]
 

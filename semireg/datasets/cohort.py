@@ -5,6 +5,7 @@ import pandas as pd
 
 from semireg.datasets.simulation import check_number, generator, logistic
 from semireg.errors import check_count
+from semireg.util.arrays import Array
 
 _SITES = {"arm": 0.0, "head": 0.7, "leg": -0.3, "torso": 0.3}
 _SITE_SHARES = (0.2, 0.15, 0.25, 0.4)
@@ -55,10 +56,16 @@ def simulate_cohort(n: int, seed: int = 0, *, missing: float = 0.0, patient_sd: 
         "thickness": {"Intercept": 1.5, "age": 0.01, "sex[T.male]": 0.2, "size": 0.15},
         "visits": {"Intercept": -0.8, "age": 0.015, "sex[T.male]": -0.2},
     }
-    columns = {"Intercept": 1, "age": age, _BEND: np.maximum(age - 50, 0), "sex[T.male]": male, "size": size}
+    columns: dict[str, Array] = {
+        "Intercept": np.ones(n),
+        "age": age,
+        _BEND: np.maximum(age - 50, 0),
+        "sex[T.male]": male,
+        "size": size,
+    }
     columns |= {label: site == code for code, label in enumerate(sites, 1)}
-    link = {
-        outcome: np.sum([effect * columns[label] * np.ones(n) for label, effect in effects.items()], axis=0)
+    link: dict[str, Array] = {
+        outcome: np.stack([effect * columns[label] for label, effect in effects.items()]).sum(0)
         for outcome, effects in truth.items()
     }
     risk = logistic(link["malignant"] + patient_sd * rng.normal(size=patients)[patient])

@@ -7,7 +7,8 @@ from pathlib import Path
 import pandas as pd
 
 from semireg.datasets.sheets import Sheet
-from semireg.errors import SemiregError, listing, warn
+from semireg.errors import SemiregError, listing
+from semireg.util.notices import warn
 
 _SEXES = ("female", "male")
 _ISIC_SITES = ("head/neck", "lower extremity", "oral/genital", "palms/soles", "torso", "upper extremity")
@@ -122,7 +123,8 @@ def _with_images(columns: dict[str, pd.Series], folder: Path) -> pd.DataFrame:
     frame.insert(0, "image", frame["image_name"].map(paths))
     if absent := sorted(wanted - paths.keys()):
         warn(
+            "absent_images",
             f"{len(absent):,} of {len(frame):,} images are not under {folder} ({listing(absent, 3)}), "
-            "so 'image' is missing in their rows. Unpack every part of the download there."
+            "so 'image' is missing in their rows. Unpack every part of the download there.",
         )
     return frame

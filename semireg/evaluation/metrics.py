@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.special import expit, logit, ndtri
+from scipy.special import ndtri
 
-from semireg.evaluation.held_out import TINY, HeldOut
+from semireg.evaluation.held_out import HeldOut
+from semireg.inference.canonical import solve_canonical
 from semireg.util.arrays import Array
 
 KNOTS = 512
+_TOLERANCE = 1e-8  # of a calibration's coefficients
+_TIED = 1e-13  # the relative difference that rounding makes between identical patients
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Metric:
 
     estimate: float
     influence: Array
-    parts: Any
+    parts: Array | sparse.sparray
     of: Callable[[Array], Array]
     kind: str = "normal"
     se: float | None = None
@@ -32,45 +35,54 @@ class Metric:
     def interval(self, alpha: float) -> tuple[float, float]:
         if self.kind == "share":
             return wilson(self.estimate, self.parts[1].sum(), alpha)
-        reach = ndtri(1 - alpha / 2) * (np.linalg.norm(self.influence) if self.se is None else self.se)
+        margin = ndtri(1 - alpha / 2) * (np.linalg.norm(self.influence) if self.se is None else self.se)
         if self.kind == "positive":
-            return self.estimate * np.exp(-reach / self.estimate), self.estimate * np.exp(
-                reach / self.estimate
+            return self.estimate * np.exp(-margin / self.estimate), self.estimate * np.exp(
+                margin / self.estimate
             )
         low, high = {"unit": (0, 1), "at most one": (-np.inf, 1)}.get(self.kind, (-np.inf, np.inf))
-        return np.maximum(self.estimate - reach, low), np.minimum(self.estimate + reach, high)
+        return np.maximum(self.estimate - margin, low), np.minimum(self.estimate + margin, high)
 
 
 def wilson(share: Any, count: Any, alpha: float) -> tuple[Any, Any]:
-    pull = ndtri(1 - alpha / 2) ** 2 / count
-    centre, reach = share + pull / 2, np.sqrt(pull * share * (1 - share) + pull**2 / 4)
-    return np.clip((centre - reach) / (1 + pull), 0, share), np.clip((centre + reach) / (1 + pull), share, 1)
+    pseudo_share = ndtri(1 - alpha / 2) ** 2 / count
+    centre, margin = (
+        share + pseudo_share / 2,
+        np.sqrt(pseudo_share * share * (1 - share) + pseudo_share**2 / 4),
+    )
+    return np.clip((centre - margin) / (1 + pseudo_share), 0, share), np.clip(
+        (centre + margin) / (1 + pseudo_share), share, 1
+    )
+
+
+METRICS: dict[str, Callable[[HeldOut], Metric]] = {
+    "log_score": lambda rows: _mean(rows.log_density),
+    "auc": lambda rows: concordance(rows.y, rows.expected),
+    "concordance": lambda rows: concordance(rows.y, rows.expected),
+    "brier": lambda rows: _mean((rows.y - rows.expected) ** 2, "positive"),
+    "ranked_probability_score": lambda rows: _ranked_probability_score(rows.y, rows.mean),
+    "rmse": lambda rows: _root(_mean((rows.y - rows.expected) ** 2)),
+    "mae": lambda rows: _mean(np.abs(rows.y - rows.expected), "positive"),
+    "calibration_intercept": lambda rows: _calibration(rows, slope=False),
+    "calibration_slope": lambda rows: _calibration(rows, slope=True),
+    "r2": lambda rows: _explained(rows.y, rows.expected),
+    "observed_expected": lambda rows: _ratio(rows.y, rows.expected),
+}
 
 
 def metrics(rows: HeldOut) -> dict[str, Metric]:
-    """The scores that suit the family. One that these rows leave undefined is NaN."""
-    y, mean, link = rows.y, rows.mean[:, 0], rows.family.link
-    found = {"log_score": _mean(rows.log_density)}
-    if rows.family.name == "ordinal":
-        classes = np.arange(rows.family.classes)
-        misses = (rows.mean.cumsum(1) - (y[:, None] <= classes))[:, :-1] ** 2
-        return found | {
-            "concordance": concordance(y, rows.mean @ classes),
-            "ranked_probability_score": _mean(misses.mean(1), "positive"),
-        }
-    if link == "logit":
-        found |= {"auc": concordance(y, mean), "brier": _mean((y - mean) ** 2, "positive")}
-    else:
-        found |= {"rmse": _root(_mean((y - mean) ** 2)), "mae": _mean(np.abs(y - mean), "positive")}
-    found["calibration_intercept"], found["calibration_slope"] = (
-        _calibration(y, mean, link, slope) for slope in (False, True)
-    )
-    found |= {"r2": _explained(y, mean)} if link == "identity" else {"observed_expected": _ratio(y, mean)}
+    """The scores that the family asks for. One that these rows leave undefined is NaN."""
+    found = {name: METRICS[name](rows) for name in rows.family.metrics}
     if rows.positive is not None:
-        event, called = y == 1, rows.positive
+        event, called = rows.y == 1, rows.positive
         bases = {"sensitivity": event, "specificity": ~event, "ppv": called, "npv": ~called}
         found |= {name: _ratio(base & (event == called), base, "share") for name, base in bases.items()}
     return found
+
+
+def _ranked_probability_score(y: Array, probabilities: Array) -> Metric:
+    errors = probabilities.cumsum(1) - (y[:, None] <= np.arange(probabilities.shape[1]))
+    return _mean((errors[:, :-1] ** 2).mean(1), "positive")
 
 
 def _ratio(top: Array, bottom: Array, kind: str = "positive") -> Metric:
@@ -113,7 +125,7 @@ def tied_ranks(score: Array) -> Array:
     """Codes in rising order. Identical patients can differ by rounding, and must still tie."""
     order = np.argsort(score)
     ordered, codes = score[order], np.zeros(len(score), np.intp)
-    codes[order[1:]] = np.cumsum(np.diff(ordered) > 1e-13 * np.abs(ordered[1:]))
+    codes[order[1:]] = np.cumsum(np.diff(ordered) > _TIED * np.abs(ordered[1:]))
     return codes
 
 
@@ -132,17 +144,18 @@ def concordance(y: Array, score: Array) -> Metric:
     shape = (len(sizes), int(places.max()) + 1)
     cells = np.ravel_multi_index((classes, places), shape)
 
-    def beaten(table: Array) -> Array:
+    def outranked(table: Array) -> Array:
+        """How many rows of lower classes have a lower score than each cell, ties counting half."""
         lower = table.cumsum(0) - table
         return lower.cumsum(1) - lower / 2
 
     def of(totals: Array) -> Array:
         table = totals.reshape(*shape, -1)
         counts = table.sum(1)
-        return (table * beaten(table)).sum((0, 1)) / ((counts.sum(0) ** 2 - (counts**2).sum(0)) / 2)
+        return (table * outranked(table)).sum((0, 1)) / ((counts.sum(0) ** 2 - (counts**2).sum(0)) / 2)
 
     table = np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape).astype(float)
-    agreeing = (beaten(table) + beaten(table[::-1, ::-1])[::-1, ::-1])[classes, places]
+    agreeing = (outranked(table) + outranked(table[::-1, ::-1])[::-1, ::-1])[classes, places]
     estimate, pairs = of(table)[0], len(y) - sizes[classes]
     correction = _small_sample(sizes if len(sizes) == 2 else sizes.clip(2))[classes]
     influence = (agreeing - estimate * pairs) / (pairs.sum() / 2) * correction
@@ -150,23 +163,11 @@ def concordance(y: Array, score: Array) -> Metric:
     return Metric(estimate, influence, parts, of, "unit")
 
 
-def link_scale(mean: Array, link: str) -> Array:
-    if link == "logit":
-        return logit(mean.clip(TINY, 1 - TINY))
-    return np.log(mean.clip(1e-300)) if link == "log" else mean
-
-
-def moments(eta: Array, link: str) -> tuple[Array, Array]:
-    """The mean and its derivative."""
-    if link == "identity":
-        return eta, np.ones_like(eta)
-    mean = expit(eta) if link == "logit" else np.exp(eta.clip(max=300))
-    return mean, mean * (1 - mean) if link == "logit" else mean
-
-
-def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
+def _calibration(rows: HeldOut, slope: bool) -> Metric:
     """Regress the outcome on the link scale: the slope, or the intercept with the slope held at 1."""
-    eta = link_scale(mean, link)
+    y, mean, link = rows.y, rows.expected, rows.family.calibration_link
+    assert link is not None
+    eta = link.forward(mean)
     undefined = Metric(np.nan, np.full(len(y), np.nan), np.zeros((1, len(y))), lambda t: t[0] * np.nan)
     if slope and not tied_ranks(mean).any():
         return undefined
@@ -178,11 +179,11 @@ def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
     def reported(change: Array) -> Array:
         return slope + change[:, -1] / unit
 
-    x, precision = design(eta), 1e-8 * (1 + np.abs(y).max() * (link == "identity"))
+    x, tolerance = design(eta), _TOLERANCE * (1 + np.abs(y).max() if link.is_linear else 1)
     start = np.zeros((1, 1 + slope))
-    change, settled = solve(x, eta, np.ones((1, len(y))), (y @ x)[None], link, start, precision)
-    fitted, variance = moments(eta + x @ change[0], link)
-    information = (x.T * variance) @ x
+    change, settled = solve_canonical(link, x, eta, np.ones((1, len(y))), (y @ x)[None], start, tolerance)
+    fitted = link.inverse(eta + x @ change[0])
+    information = (x.T * link.variance(fitted)) @ x
     if not settled or np.linalg.eigvalsh(information)[0] < 1e-7:
         return undefined
     covariance = np.linalg.inv(information)
@@ -190,43 +191,19 @@ def _calibration(y: Array, mean: Array, link: str, slope: bool) -> Metric:
     # For the bootstrap each row is shared between two knots, so a replicate costs the same for any rows.
     knots = np.linspace(eta.min(), eta.max(), KNOTS)
     position = (eta - knots[0]) / (np.ptp(knots) or 1.0) * (KNOTS - 1)
-    left, rows = position.astype(int).clip(max=KNOTS - 2), np.arange(len(y))
+    left, places = position.astype(int).clip(max=KNOTS - 2), np.arange(len(y))
     shares = np.append(left + 1 - position, position - left)
-    spread = sparse.csr_array((shares, (np.append(left, left + 1), np.tile(rows, 2))), (KNOTS, len(y)))
+    spread = sparse.csr_array((shares, (np.append(left, left + 1), np.tile(places, 2))), (KNOTS, len(y)))
     # Taking residuals from the interpolated fit makes the estimate solve the knots' equations exactly.
     grid = design(knots)
-    interpolated = spread.T @ (grid * moments(knots + grid @ change[0], link)[0][:, None])
+    interpolated = spread.T @ (grid * link.inverse(knots + grid @ change[0])[:, None])
     parts = sparse.vstack([spread, sparse.csr_array((x * (y - fitted)[:, None] + interpolated).T)])
 
     def of(totals: Array) -> Array:
         return reported(
-            solve(grid, knots, totals[:KNOTS].T, totals[KNOTS:].T, link, change, 1e3 * precision)[0]
+            solve_canonical(link, grid, knots, totals[:KNOTS].T, totals[KNOTS:].T, change, 1e3 * tolerance)[0]
         )
 
     metric = Metric(reported(change)[0], (y - fitted) * (x @ covariance[-1]) / unit, parts, of)
     # Only a binary outcome's variance follows from its mean; the others get sandwich errors.
-    return replace(metric, se=np.sqrt(covariance[-1, -1]) / unit) if link == "logit" else metric
-
-
-def solve(
-    x: Array, offset: Array, weights: Array, target: Array, link: str, start: Array, precision: float
-) -> tuple[Array, bool]:
-    """Newton's method for many canonical-link regressions at once, one for each row of ``weights``."""
-    size, found, active = x.shape[1], start.repeat(len(weights), 0), np.arange(len(weights))
-    squares = (x[:, :, None] * x[:, None]).reshape(len(x), -1)
-    reach, last = np.full((len(weights), 1), np.inf if link == "identity" else 2.0), np.zeros_like(found)
-    for _ in range(100):
-        mean, variance = moments(offset + found[active] @ x.T, link)
-        information = ((weights[active] * variance) @ squares).reshape(-1, size, size)
-        information += np.eye(size) * (1e-12 * information[:, :1, :1] + 1e-100)
-        step = np.linalg.solve(information, (target[active] - (weights[active] * mean) @ x)[..., None])[
-            ..., 0
-        ]
-        # Far from the answer full steps overshoot; each turn back halves the longest allowed.
-        reach[active] /= 1 + ((step * last[active]).sum(1, keepdims=True) < 0)
-        length = np.abs(step).max(1, keepdims=True)
-        last[active] = step * np.minimum(1, reach[active] / length.clip(1e-300))
-        found[active] += last[active]
-        if not len(active := active[length[:, 0] > precision]):
-            break
-    return found, not len(active)
+    return replace(metric, se=np.sqrt(covariance[-1, -1]) / unit) if rows.family.predicts_risk else metric

@@ -8,14 +8,16 @@ from scipy import sparse
 from scipy.special import ndtr, ndtri
 
 from semireg.data.rows import FEW_GROUPS
-from semireg.errors import SemiregError, check_count, warn
+from semireg.errors import SemiregError, check_count
 from semireg.evaluation.held_out import HeldOut
 from semireg.evaluation.metrics import Metric, metrics, wilson
 from semireg.results.coefficients import limits
 from semireg.util.arrays import Array, chunks
+from semireg.util.notices import warn
 
 REPLICATES = 2000
 FEW_EVENTS = 5
+_MOST_CELLS, _MOST_REPLICATES = 2**22, 128  # worked on at a time
 _COLUMNS = ["estimate", "lower", "upper"]
 
 
@@ -83,12 +85,16 @@ def _bootstrap(found: list[Metric], groups: Array, seed: int) -> Array:
     if count < 2:
         raise SemiregError("groups= has one value in the rows used. Name a column that tells patients apart.")
     if count < FEW_GROUPS:
-        warn(f"intervals from resampling only {count} groups are rough, and usually too narrow.")
+        warn(
+            "few_groups", f"intervals from resampling only {count} groups are rough, and usually too narrow."
+        )
     member = sparse.csr_array((np.ones(rows), (np.arange(rows), groups)), (rows, count))
     totals = [metric.parts @ member for metric in found]
     rng, result = np.random.default_rng(seed), np.empty((len(found), REPLICATES))
     drawn = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(REPLICATES))
-    for part in chunks(REPLICATES, min(2**22 // max(count, *(t.shape[0] for t in totals)), 128)):
+    for part in chunks(
+        REPLICATES, min(_MOST_CELLS // max(count, *(t.shape[0] for t in totals)), _MOST_REPLICATES)
+    ):
         weights = np.array([next(drawn) for _ in range(part.stop - part.start)], float).T.copy()
         result[:, part] = [metric.of(total @ weights) for metric, total in zip(found, totals, strict=True)]
     return result
@@ -98,14 +104,19 @@ def _warn_if_degenerate(rows: HeldOut, groups: Array | None, found: dict[tuple[s
     units = np.arange(len(rows.y)) if groups is None else groups
     rarer = min(len(np.unique(units[rows.y == value])) for value in (0, 1))  # of a binary outcome
     if np.ptp(rows.y) == 0:
-        warn("the outcome is the same in every row scored, so scores that compare outcomes are NaN.")
-    elif rows.family.name == "bernoulli" and rarer < FEW_EVENTS:
         warn(
+            "constant_outcome",
+            "the outcome is the same in every row scored, so scores that compare outcomes are NaN.",
+        )
+    elif rows.family.predicts_risk and rarer < FEW_EVENTS:
+        warn(
+            "few_events",
             f"only {rarer} of the {'rows' if groups is None else 'groups'} scored have the rarer outcome, so "
-            "the intervals may be far too narrow. Score more patients."
+            "the intervals may be far too narrow. Score more patients.",
         )
     elif any(metric.kind == "unit" and metric.estimate in (0, 1) for metric in found.values()):
         warn(
+            "perfect_discrimination",
             "the predictions separate these rows perfectly, so the interval of the AUC or concordance is too "
-            "narrow. Score more rows, and look for a predictor that gives the outcome away."
+            "narrow. Score more rows, and look for a predictor that gives the outcome away.",
         )

@@ -1,36 +1,53 @@
 """The observed mean as a smooth function of the predicted one."""
 
+from typing import NamedTuple
+
 import numpy as np
-from scipy.interpolate import CubicSpline
 from scipy.special import ndtri
+lazy from scipy.interpolate import CubicSpline
 
 from semireg.errors import SemiregError
 from semireg.evaluation.held_out import HeldOut
-from semireg.evaluation.metrics import link_scale, moments, solve, tied_ranks
+from semireg.evaluation.metrics import tied_ranks
+from semireg.inference.canonical import solve_canonical
 from semireg.results.coefficients import limits
 from semireg.util.arrays import Array
 
+_EVENTS_FOR_FOUR_KNOTS, _EVENTS_FOR_FIVE_KNOTS = 60, 300
 
-def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> tuple[Array, Array, Array, Array]:
+
+class CalibrationCurve(NamedTuple):
+    predicted: Array
+    observed: Array
+    lower: Array
+    upper: Array
+
+
+def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> CalibrationCurve:
     """Predictions across the central 99% of the rows, the observed mean at each, and its pointwise band.
 
     The curve is a natural spline on the link scale. It has as many knots, up to five, as the events support.
     """
-    y, link, scores = rows.y, rows.family.link, ndtri(limits(alpha))
-    eta, distinct = link_scale(rows.mean[:, 0], link), tied_ranks(rows.mean[:, 0]).max() + 1
-    events = min(y.sum(), (1 - y).sum()) if link == "logit" else np.count_nonzero(y)
-    for count in range(min(3 + int(events >= 60) + int(events >= 300), distinct), 1, -1):
+    y, link, scores = rows.y, rows.family.calibration_link, ndtri(limits(alpha))
+    if link is None:
+        raise SemiregError(
+            f"a calibration curve needs one predicted mean, and family={rows.family.name!r} has one a class."
+        )
+    eta, distinct = link.forward(rows.expected), tied_ranks(rows.expected).max() + 1
+    events = min(y.sum(), (1 - y).sum()) if rows.family.predicts_risk else np.count_nonzero(y)
+    most = 3 + int(events >= _EVENTS_FOR_FOUR_KNOTS) + int(events >= _EVENTS_FOR_FIVE_KNOTS)
+    for count in range(min(most, distinct), 1, -1):
         knots = np.quantile(eta, np.linspace(0.05, 0.95, count))
         if np.diff(knots).min() <= 1e-6 * np.ptp(eta):
             if count > 2:
                 continue
             knots = np.array([eta.min(), eta.max()])
-        x, precision = _basis(knots, eta), 1e-8 * (1 + np.abs(eta).max())
-        change, settled = solve(
-            x, eta, np.ones((1, len(y))), (y @ x)[None], link, np.zeros((1, count)), precision
+        x, tolerance = _basis(knots, eta), 1e-8 * (1 + np.abs(eta).max())
+        change, settled = solve_canonical(
+            link, x, eta, np.ones((1, len(y))), (y @ x)[None], np.zeros((1, count)), tolerance
         )
-        fitted, variance = moments(eta + x @ change[0], link)
-        information = (x.T * variance) @ x
+        fitted = link.inverse(eta + x @ change[0])
+        information = (x.T * link.variance(fitted)) @ x
         if settled and np.linalg.eigvalsh(information)[0] > 1e-6:
             break
     else:
@@ -39,7 +56,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> tupl
             "outcomes perfectly, or there are no events. Use more rows."
         )
     covariance = np.linalg.inv(information)
-    if groups is not None or link != "logit":
+    if groups is not None or not rows.family.predicts_risk:
         parts = x * (y - fitted)[:, None]
         if groups is not None:
             parts = np.column_stack([np.bincount(groups, column) for column in parts.T])
@@ -49,8 +66,8 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> tupl
     grid = np.linspace(np.quantile(eta, 0.005), np.quantile(eta, 0.995), 200)
     at = _basis(knots, grid)
     centre, se = grid + at @ change[0], np.sqrt(((at @ covariance) * at).sum(1))
-    lower, upper = (moments(centre + score * se, link)[0] for score in scores)
-    return moments(grid, link)[0], moments(centre, link)[0], lower, upper
+    lower, upper = (link.inverse(centre + score * se) for score in scores)
+    return CalibrationCurve(link.inverse(grid), link.inverse(centre), lower, upper)
 
 
 def _basis(knots: Array, x: Array) -> Array:

@@ -1,15 +1,6 @@
-"""The outcome families, by the name that ``family=`` takes."""
+"""The outcome families. Importing a family's module registers it."""
 
-from semireg.families.base import Family
-from semireg.families.bernoulli import Bernoulli
-from semireg.families.counts import NegativeBinomial, Poisson
-from semireg.families.gaussian import Gaussian
-from semireg.families.ordinal import Ordinal
+from semireg.families import bernoulli, counts, gaussian, ordinal
+from semireg.families.base import FAMILIES, Family
 
-FAMILIES: dict[str, type[Family]] = {
-    "bernoulli": Bernoulli,
-    "ordinal": Ordinal,
-    "gaussian": Gaussian,
-    "poisson": Poisson,
-    "negbinomial": NegativeBinomial,
-}
+__all__ = ["FAMILIES", "Family", "bernoulli", "counts", "gaussian", "ordinal"]

@@ -1,100 +1,180 @@
-"""What a family says about an outcome."""
+"""What a family says about an outcome. No other code knows one family from another."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Hashable
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array, Tensor, namespace
+from semireg.families.links import CanonicalLink, Link
+from semireg.families.response import Response
+from semireg.util.arrays import Array, Tensor
 from semireg.util.records import Record
+from semireg.util.registry import Registry
+
+_MOST_STRATA = 10
+# The trapezoid rule over a normal intercept, in its SDs: how far it reaches, and the limits of its step.
+_REACH, _SHORTEST_STEP, _LONGEST_STEP = 6.0, 0.05, 0.8
+_LINK_STEP = 1.2  # the longest step on the link scale, over which a logistic curve is still smooth
 
 
-class Score(NamedTuple):
+class LogLikelihood(NamedTuple):
     """Each row's log-likelihood, and its derivatives by ``eta`` and by each auxiliary parameter."""
 
     value: Tensor
-    eta: Tensor
-    aux: tuple[Tensor, ...] = ()
+    by_eta: Tensor
+    by_aux: tuple[Tensor, ...] = ()
+
+
+class StanCode(NamedTuple):
+    """A family's part of the Stan program.
+
+    ``model`` adds the log-likelihood, with its constants, to ``target``. It sees the vectors ``eta``, ``aux``
+    and ``weights``, and the ``vectors`` and integer ``indices`` that ``Family.stan_data`` gives by name.
+    """
+
+    model: str
+    vectors: tuple[str, ...] = ("value",)
+    indices: tuple[str, ...] = ()
 
 
 class Family(Record):
-    """A likelihood, with its link and the reading of its outcome column.
+    """A likelihood, with its link, the reading of its outcome column, and the scores that suit it.
 
-    ``eta`` is the link scale, (rows, draws); ``y`` is (rows, 1); ``aux`` holds the logs of the
-    family's positive parameters, (parameters, draws). ``score`` and ``curvature`` take NumPy arrays
-    or torch tensors, so that networks and GPUs use the same likelihood as everything else.
+    Shapes: ``eta``, the linear predictor, is (rows, draws), and the arrays of ``response`` are (rows, 1).
+    ``aux`` holds the logs of the family's positive parameters, (parameters, draws). If ``multi_predictor``,
+    ``eta``, its derivative and ``offset`` have a leading axis for ``predictors``, and the curvature has two.
+
+    ``log_likelihood`` and ``curvature`` take NumPy arrays or torch tensors, so that networks and GPUs use the
+    same likelihood as everything else. They leave the response's weights to their caller.
     """
 
     name: ClassVar[str]
-    link: ClassVar[str]
+    link: ClassVar[Link]
+    stan: ClassVar[StanCode]
+    metrics: ClassVar[tuple[str, ...]]  # the rows of ``evaluate``, from ``evaluation.metrics.METRICS``
+    calibration_link: ClassVar[CanonicalLink | None]  # None if a prediction is not one mean
+
     ratio: ClassVar[str | None] = None  # what an exponentiated coefficient is called
     parameters: ClassVar[tuple[str, ...]] = ()  # the positive parameters beside the link scale
-    nodes: ClassVar[int] = 15  # quadrature points that integrate out a random intercept
+    multi_predictor: ClassVar[bool] = False
+    predicts_risk: ClassVar[bool] = False  # whether a prediction is the probability of one event
     least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD
+    intercept_absorbed_by: ClassVar[str | None] = None  # parameters that are reported in its place
+    nodes: ClassVar[int] = 15  # quadrature points that integrate out a random intercept
+    notes: ClassVar[tuple[str, ...]] = ()  # for the foot of the summary
+
+    # Reading the outcome
 
     @classmethod
-    def learn(cls, table: Table, column: str, event: Any) -> Self:
+    def learn(cls, table: Table, column: str, event: object) -> Self:
         """The family for this outcome column."""
         refuse_event(cls.name, event)
         return cls()
+
+    @abstractmethod
+    def encode(self, table: Table, column: str) -> Response:
+        """The outcome as numbers, or an error if it does not suit the family."""
+
+    def describe(self, column: str) -> str:
+        """What is modelled, for the summary."""
+        return f"mean of {column}"
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The classes that the response's value numbers, if it does. Every fit must see each of them."""
+        return ()
+
+    def strata(self, response: Response) -> Array:
+        """Codes of the kinds of outcome that splits should spread evenly."""
+        return response.value.astype(np.intp) if self.class_names else strata_of(response.value)
+
+    # The likelihood
+
+    @property
+    def predictors(self) -> tuple[str, ...]:
+        """The names of the linear predictors."""
+        return ("mean",)
 
     @property
     def n_aux(self) -> int:
         """The number of auxiliary parameters."""
         return len(self.parameters)
 
-    @property
-    def classes(self) -> int:
-        """How many numbers make up a prediction."""
-        return 1
+    @abstractmethod
+    def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood: ...
 
     @abstractmethod
-    def encode(self, table: Table, column: str) -> Array:
-        """The outcome as numbers, or an error if it does not suit the family."""
-
-    @abstractmethod
-    def score(self, y: Tensor, eta: Tensor, aux: Tensor) -> Score: ...
-
-    @abstractmethod
-    def curvature(self, y: Tensor, eta: Tensor, aux: Tensor) -> Tensor:
+    def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
         """Minus the second derivative of the log-likelihood by ``eta``."""
 
-    @abstractmethod
-    def inverse_link(self, eta: Array) -> Array: ...
+    def stan_data(self, response: Response) -> dict[str, Array]:
+        """The arrays that ``stan`` names. What is computed here is not computed again in every step."""
+        return response.arrays
 
-    @abstractmethod
-    def level(self, y: Array, offset: Array) -> float:
-        """A constant on the link scale that fits the outcome."""
+    # Starting values and default priors
 
-    def unit(self, y: Array, offset: Array) -> float:
+    def null_intercept(self, response: Response, offset: Array) -> float:
+        """Roughly the intercept of a model with no predictor."""
+        mean = np.array(response.average(response.value))
+        return float(self.link.forward(mean)) - response.average(offset)
+
+    def ard_intercept(self, response: Response, offset: Array) -> float:
+        """What the evidence procedure shrinks the intercept towards."""
+        if self.class_names:
+            return -response.average(offset)  # MacKay's bias is centred on even odds
+        return self.null_intercept(response, offset)
+
+    def effect_scale(self, response: Response, offset: Array) -> float:
         """The size of an ordinary effect on the link scale; it sets the scale of default priors."""
         return 1.0
 
-    def start(self, y: Array, offset: Array) -> Array:
+    def aux_start(self, response: Response, offset: Array) -> Array:
         """Rough values of the auxiliary parameters."""
         return np.zeros(self.n_aux)
+
+    # Results and predictions
 
     def scales(self, aux: Array, intercept: Array) -> dict[str, Array]:
         """The parameters that ``Fit.scales`` shows, for each draw."""
         return dict(zip(self.parameters, np.exp(aux), strict=True))
 
+    @property
+    def prediction_labels(self) -> list[Hashable]:
+        """The headings of a prediction with several columns. With none, a prediction is ``link.inverse``."""
+        return []
+
+    @property
+    def prediction_size(self) -> int:
+        """How many numbers make up a prediction."""
+        return len(self.prediction_labels) or 1
+
+    def conditional_mean(self, eta: Array, aux: Array) -> Array:
+        """The prediction given any random intercept: (rows, draws), or (labels, rows, draws)."""
+        return self.link.inverse(eta)
+
     def mean(self, eta: Array, aux: Array, spread: Array | None = None) -> Array:
-        """The expected outcome, averaged over a normal intercept with SD ``spread`` (draws,)."""
-        if spread is None:
-            return self._conditional_mean(eta, aux)
+        """``conditional_mean``, averaged over a normal intercept with SD ``spread`` (draws,)."""
+        if spread is None or self.link.is_linear:
+            return self.conditional_mean(eta, aux)
         # The trapezoid rule converges geometrically here, also for SDs at which Gauss-Hermite fails.
-        step = max(min(0.8, 1.2 / (float(spread.max()) + 1e-9)), 0.05)
-        points = np.arange(-np.ceil(6 / step), np.ceil(6 / step) + 1) * step
+        step = np.clip(_LINK_STEP / (float(spread.max()) + 1e-9), _SHORTEST_STEP, _LONGEST_STEP)
+        points = np.arange(-np.ceil(_REACH / step), np.ceil(_REACH / step) + 1) * step
         weights = np.exp(-(points**2) / 2)
         total = sum(
-            w * self._conditional_mean(eta + z * spread, aux) for z, w in zip(points, weights, strict=True)
+            w * self.conditional_mean(eta + z * spread, aux) for z, w in zip(points, weights, strict=True)
         )
         return total / weights.sum()
 
-    def _conditional_mean(self, eta: Array, aux: Array) -> Array:
-        return self.inverse_link(eta)
+    def expected_value(self, prediction: Array) -> Array:
+        """The mean of the response's value, given predictions (rows, ``prediction_size``)."""
+        return prediction[:, 0]
+
+    def class_probabilities(self, prediction: Array) -> Array:
+        """(rows, classes), for a family with ``class_names``."""
+        return prediction
 
     def outcome_quantile(self, probability: float, eta: Array, sd: Array, aux: Array, aux_sd: Array) -> Array:
         """A quantile of a new outcome for each row, whose link scale is N(eta, sd^2)."""
@@ -102,31 +182,18 @@ class Family(Record):
             f"interval='prediction' is for Gaussian and count outcomes, not {self.name}. Use interval=True."
         )
 
-    def describe(self, column: str) -> str:
-        """What is modelled, for the summary."""
-        return f"mean of {column}"
+
+FAMILIES = Registry[Family]("family")
 
 
-def refuse_event(family: str, event: Any) -> None:
+def refuse_event(family: str, event: object) -> None:
     if event is not None:
         raise SemiregError(f"event={event!r} applies to family='bernoulli', not to {family!r}. Leave it out.")
 
 
-def logistic(t: Tensor) -> tuple[Tensor, Tensor]:
-    """``log(1 + exp(t))`` and its derivative, from one exponential that cannot overflow in float32."""
-    xp = namespace(t)
-    capped = t.clip(max=80.0)
-    u = xp.exp(capped)
-    softplus = xp.log1p(u)
-    softplus += t - capped
-    return softplus, u / (1 + u)
-
-
-def expit(t: Array) -> Array:
-    """Twice as fast as SciPy's, which does not use vector instructions."""
-    return 1 / (1 + np.exp(np.minimum(-t, 700.0)))
-
-
-def logistic_slope(t: Tensor) -> Tensor:
-    u = namespace(t).exp(-abs(t))
-    return u / (1 + u) ** 2
+def strata_of(values: Array) -> Array:
+    """Codes of the distinct values, or of their deciles if they are measurements."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    if len(distinct) <= _MOST_STRATA:
+        return codes
+    return np.searchsorted(np.nanquantile(values, np.arange(1, _MOST_STRATA) / _MOST_STRATA), values)

@@ -1,56 +1,55 @@
 """A measurement with normal errors of SD ``sigma``."""
 
-from typing import ClassVar
-
 import numpy as np
 from scipy.special import stdtrit
 
 from semireg.data.cells import numbers_in
 from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.families.base import Family, Score
+from semireg.families.base import FAMILIES, Family, LogLikelihood, StanCode
+from semireg.families.links import IDENTITY
+from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
 
 _HALF_LOG_TWO_PI = float(np.log(2 * np.pi)) / 2
 
 
+@FAMILIES.register
 class Gaussian(Family, tag="family.gaussian"):
-    name: ClassVar[str] = "gaussian"
-    link: ClassVar[str] = "identity"
-    parameters: ClassVar[tuple[str, ...]] = ("sigma",)
-    nodes: ClassVar[int] = 3  # exact for the value and its first two derivatives
-    least_squares: ClassVar[bool] = True
+    name = "gaussian"
+    link = calibration_link = IDENTITY
+    parameters = ("sigma",)
+    metrics = ("log_score", "rmse", "mae", "calibration_intercept", "calibration_slope", "r2")
+    nodes = 3  # exact for the value and its first two derivatives
+    least_squares = True
+    stan = StanCode("""
+        target += -0.5 * exp(-2 * aux[1]) * dot_product(weights, square(value - eta))
+                  - sum(weights) * (aux[1] + 0.5 * log(2 * pi()));
+    """)
 
-    def encode(self, table: Table, column: str) -> Array:
-        return numbers_in(table, column).copy()  # under pandas 2 it may be the caller's own array
+    def encode(self, table: Table, column: str) -> Response:
+        return Response.of(numbers_in(table, column).copy())  # it may be a view of the caller's array
 
-    def score(self, y: Tensor, eta: Tensor, aux: Tensor) -> Score:
-        residual = y - eta
+    def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
+        residual = response.value - eta
         slope = residual * namespace(eta).exp(-2 * aux[0])
         square = slope * residual
-        return Score(-0.5 * square - (aux[0] + _HALF_LOG_TWO_PI), slope, (square - 1,))
+        return LogLikelihood(-0.5 * square - (aux[0] + _HALF_LOG_TWO_PI), slope, (square - 1,))
 
-    def curvature(self, y: Tensor, eta: Tensor, aux: Tensor) -> Tensor:
-        return namespace(eta).exp(-2 * aux[0]) + 0 * eta
+    def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
+        xp = namespace(eta)
+        return xp.exp(-2 * aux[0]) + xp.zeros_like(eta)
 
-    def inverse_link(self, eta: Array) -> Array:
-        return eta
-
-    def level(self, y: Array, offset: Array) -> float:
-        return float((y - offset).mean())
-
-    def unit(self, y: Array, offset: Array) -> float:
-        if np.ptp(y - offset) == 0:
+    def effect_scale(self, response: Response, offset: Array) -> float:
+        rest = response.value - offset
+        if np.ptp(rest) == 0:
             raise SemiregError(
                 "the outcome has the same value in every row used, so there is nothing to model."
             )
-        return float((y - offset).std())
+        return response.average((rest - response.average(rest)) ** 2) ** 0.5
 
-    def start(self, y: Array, offset: Array) -> Array:
-        return np.log([self.unit(y, offset)])
-
-    def mean(self, eta: Array, aux: Array, spread: Array | None = None) -> Array:
-        return eta
+    def aux_start(self, response: Response, offset: Array) -> Array:
+        return np.log([self.effect_scale(response, offset)])
 
     def outcome_quantile(self, probability: float, eta: Array, sd: Array, aux: Array, aux_sd: Array) -> Array:
         # log(sigma) has variance 1 / (2 df), so for least squares this is the usual t interval.

@@ -4,7 +4,9 @@ The intercept stands for minus the first cutpoint, and the auxiliary parameters 
 between cutpoints. With two classes this is the Bernoulli model.
 """
 
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 from scipy.special import logit
@@ -13,22 +15,43 @@ from semireg.data.cells import levels_in, numbers_of
 from semireg.data.schema import conform
 from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.families.base import Family, Score, expit, logistic, logistic_slope, refuse_event
+from semireg.families.base import FAMILIES, Family, LogLikelihood, StanCode, refuse_event
+from semireg.families.links import LOGIT, expit, logistic_density, softplus_and_slope
+from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
+from semireg.util.records import require
 
 MAX_CLASSES = 50
 
+_STAN = StanCode(
+    """
+    vector[rows(aux) + 1] cuts = append_row(0, cumulative_sum(exp(aux)));
+    target += dot_product(inside, log1m_exp(-exp(aux))) - dot_product(has_below, log1p_exp(cuts[below] - eta))
+              - dot_product(has_above, log1p_exp(eta - cuts[above]));
+    """,
+    vectors=("has_below", "has_above", "inside"),
+    indices=("below", "above"),
+)
 
+
+@FAMILIES.register
 class Ordinal(Family, tag="family.ordinal"):
-    name: ClassVar[str] = "ordinal"
-    link: ClassVar[str] = "logit"
-    ratio: ClassVar[str | None] = "odds_ratio"
+    """The response's value numbers the ``levels`` from 0. They are ``numeric`` if each spells a number."""
+
+    name = "ordinal"
+    link = LOGIT
+    calibration_link = None
+    ratio = "odds_ratio"
+    intercept_absorbed_by = "cutpoints"
+    metrics = ("log_score", "concordance", "ranked_probability_score")
+    notes = ("A positive coefficient means a higher class.",)
+    stan = _STAN
 
     levels: tuple[str, ...]
     numeric: bool
 
     @classmethod
-    def learn(cls, table: Table, column: str, event: Any) -> Self:
+    def learn(cls, table: Table, column: str, event: object) -> Self:
         refuse_event(cls.name, event)
         levels = levels_in(table, column)
         numeric = not np.isnan(values := numbers_of(levels.names)).any()
@@ -49,73 +72,89 @@ class Ordinal(Family, tag="family.ordinal"):
     def n_aux(self) -> int:
         return len(self.levels) - 2
 
-    @property
-    def classes(self) -> int:
-        return len(self.levels)
+    def validate(self) -> None:
+        require(2 <= len(set(self.levels)) == len(self.levels) <= MAX_CLASSES, "classes")
 
     @property
-    def labels(self) -> list[Any]:
-        """The classes as the user wrote them, to head columns of probabilities."""
+    def class_names(self) -> tuple[str, ...]:
+        return self.levels
+
+    @cached_property
+    def prediction_labels(self) -> list[Hashable]:
+        """The classes as the user wrote them."""
         if not self.numeric:
             return list(self.levels)
         return [int(value) if value.is_integer() else value for value in numbers_of(self.levels).tolist()]
 
-    def encode(self, table: Table, column: str) -> Array:
-        return conform(column, levels_in(table, column), self.levels, table.index).codes.astype(float)
+    def encode(self, table: Table, column: str) -> Response:
+        return Response.of(
+            conform(column, levels_in(table, column), self.levels, table.index).codes.astype(float)
+        )
 
     def _edges(self, y: Tensor, aux: Tensor) -> tuple[Tensor, Tensor]:
         """The cutpoints below and above each row's class; an end class has its one cutpoint twice."""
         xp = namespace(y)
-        lower = upper = 0 * y
+        lower = upper = xp.zeros_like(y)
         for k, gap in enumerate(xp.exp(aux), start=1):
             lower, upper = lower + (y > k) * gap, upper + (y >= k) * gap
         return lower, upper
 
-    def score(self, y: Tensor, eta: Tensor, aux: Tensor) -> Score:
+    def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
         # P(y) = sigmoid(eta - lower) * sigmoid(upper - eta) * (1 - exp(-gap)), with no cancellation.
-        xp = namespace(eta)
+        xp, y = namespace(eta), response.value
         lower, upper = self._edges(y, aux)
         has_lower, has_upper = y > 0, y < len(self.levels) - 1
-        loss_low, push_up = logistic(lower - eta)
-        loss_high, push_down = logistic(eta - upper)
-        push_up, push_down = push_up * has_lower, push_down * has_upper
+        loss_low, slope_low = softplus_and_slope(lower - eta)
+        loss_high, slope_high = softplus_and_slope(eta - upper)
+        slope_low, slope_high = slope_low * has_lower, slope_high * has_upper
         value = -loss_low * has_lower - loss_high * has_upper
         by_gap = []
         for k, gap in enumerate(xp.exp(aux), start=1):
             inside = -xp.expm1(-gap)
             value = value + (y == k) * xp.log(inside)
             by_gap.append(
-                gap * ((y >= k) * push_down - (y > k) * push_up + (y == k) * (xp.exp(-gap) / inside))
+                gap * ((y >= k) * slope_high - (y > k) * slope_low + (y == k) * (xp.exp(-gap) / inside))
             )
-        return Score(value, push_up - push_down, tuple(by_gap))
+        return LogLikelihood(value, slope_low - slope_high, tuple(by_gap))
 
-    def curvature(self, y: Tensor, eta: Tensor, aux: Tensor) -> Tensor:
+    def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
+        y = response.value
         lower, upper = self._edges(y, aux)
-        return (y > 0) * logistic_slope(eta - lower) + (y < len(self.levels) - 1) * logistic_slope(
-            eta - upper
-        )
+        has_lower, has_upper = y > 0, y < len(self.levels) - 1
+        return has_lower * logistic_density(eta - lower) + has_upper * logistic_density(eta - upper)
 
-    def inverse_link(self, eta: Array) -> Array:
-        return expit(eta)
+    def stan_data(self, response: Response) -> dict[str, Array]:
+        """The cutpoint on each side of a row, the weight that it has, and the inner classes' sizes."""
+        level, weights = response.value.astype(int), response.weights
+        return {
+            "below": level.clip(min=1),
+            "above": level.clip(max=self.n_aux) + 1,
+            "has_below": weights * (level > 0),
+            "has_above": weights * (level <= self.n_aux),
+            "inside": np.bincount(level, weights, len(self.levels))[1:-1],
+        }
 
-    def _observed_cutpoints(self, y: Array) -> Array:
-        counts = np.bincount(y.astype(int), minlength=len(self.levels)) + 0.5
+    def _observed_cutpoints(self, response: Response) -> Array:
+        counts = np.bincount(response.value.astype(int), response.weights, len(self.levels)) + 0.5
         return logit(counts.cumsum()[:-1] / counts.sum())
 
-    def level(self, y: Array, offset: Array) -> float:
-        return float(-self._observed_cutpoints(y)[0] - offset.mean())
+    def null_intercept(self, response: Response, offset: Array) -> float:
+        return float(-self._observed_cutpoints(response)[0] - response.average(offset))
 
-    def start(self, y: Array, offset: Array) -> Array:
-        return np.log(np.diff(self._observed_cutpoints(y)))
+    def aux_start(self, response: Response, offset: Array) -> Array:
+        return np.log(np.diff(self._observed_cutpoints(response)))
 
     def scales(self, aux: Array, intercept: Array) -> dict[str, Array]:
         cuts = _cutpoints(aux) - intercept
         return {f"{a}/{b}": cut for a, b, cut in zip(self.levels, self.levels[1:], cuts, strict=False)}
 
-    def _conditional_mean(self, eta: Array, aux: Array) -> Array:
+    def conditional_mean(self, eta: Array, aux: Array) -> Array:
         """Each class's probability: (classes, rows, draws)."""
         above = expit(eta - _cutpoints(aux)[:, None])
         return -np.diff(above, axis=0, prepend=1.0, append=0.0)
+
+    def expected_value(self, prediction: Array) -> Array:
+        return prediction @ np.arange(len(self.levels))
 
     def describe(self, column: str) -> str:
         return f"a higher {column}: {' < '.join(self.levels)}"

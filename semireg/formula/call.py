@@ -6,12 +6,33 @@ from typing import Any
 from semireg.errors import SemiregError, suggestion
 from semireg.formula.expression import Expression
 
+RANDOM = "|"  # the function of a random intercept's call
+
+
+@dataclass(frozen=True)
+class Signature:
+    """How a formula reads the arguments of one kind of term.
+
+    ``role`` is that of their columns: "value", "image" or "group". A term ``has_effect`` if it estimates a
+    centred effect of them, as an offset does not. If it ``takes_dot``, a dot stands for the unused columns.
+    """
+
+    role: str = "value"
+    has_effect: bool = True
+    takes_dot: bool = False
+
+    @property
+    def takes_predictors(self) -> bool:
+        """Whether its columns could as well be linear terms."""
+        return self.role == "value" and self.has_effect
+
 
 @dataclass(frozen=True)
 class Call:
     """``options`` holds literals, the caller's objects as ``UserObject``, and ``by`` as an ``Expression``."""
 
     function: str
+    signature: Signature
     label: str
     arguments: tuple[Expression, ...]
     options: dict[str, Any]

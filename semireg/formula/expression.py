@@ -20,13 +20,34 @@ from semireg.errors import SemiregError, suggestion
 from semireg.formula import functions
 from semireg.formula.syntax import dotted, literal, parse
 from semireg.util.arrays import Array
-from semireg.util.records import Record, UserObject
+from semireg.util.records import Record, UserObject, require
+
+_SYNTAX = (ast.Constant, ast.List, ast.Tuple, ast.Dict, ast.keyword, ast.Load)
+_OPERATIONS = (ast.UnaryOp, ast.BinOp, ast.Compare, *functions.OPERATORS)
 
 
 class Expression(Record, tag="expression"):
     label: str
     source: str
-    borrowed: tuple[UserObject, ...] = ()
+    user_functions: tuple[UserObject, ...] = ()
+
+    def validate(self) -> None:
+        """Evaluation would refuse other code too, but only once someone predicts."""
+        known = {*functions.ROWWISE, "Q", *(item.name for item in self.user_functions)}
+        nodes: list[ast.AST] = [self.tree]
+        for node in nodes:
+            children = list(ast.iter_child_nodes(node))
+            allowed = isinstance(node, _SYNTAX + _OPERATIONS)
+            if isinstance(node, ast.Call):
+                callee, name = children.pop(0), dotted(node.func)
+                if name is None and isinstance(callee, ast.Attribute):
+                    name = "." + callee.attr
+                    children.append(callee.value)
+                allowed = name in known
+            if not allowed:
+                raise SemiregError(f"its formula holds code that semireg does not run: {self.source[:80]!r}.")
+            nodes.extend(children)
+        require(self.columns, "columns")
 
     @cached_property
     def tree(self) -> ast.expr:
@@ -70,11 +91,11 @@ class Expression(Record, tag="expression"):
         tree = self._guarded(lambda: _Evaluator(self, table).freeze(parse(self.source)))
         called = {dotted(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
         frozen = Expression(
-            self.label, ast.unparse(tree), tuple(b for b in self.borrowed if b.name in called)
+            self.label, ast.unparse(tree), tuple(b for b in self.user_functions if b.name in called)
         )
         if not frozen.columns:
             raise SemiregError(f"{self.label} has one value for all rows. Remove it from the formula.")
-        if frozen.borrowed:
+        if frozen.user_functions:
             frozen._refuse_row_dependence(table)
         return frozen
 
@@ -219,7 +240,7 @@ def _as_values(label: str, result: Any) -> Values:
 class _Evaluator:
     def __init__(self, expression: Expression, table: Table) -> None:
         self.label = expression.label
-        self.borrowed = {item.name: item.value for item in expression.borrowed}
+        self.user_functions = {item.name: item.value for item in expression.user_functions}
         self.table = table
 
     def freeze(self, node: Any) -> Any:
@@ -237,7 +258,7 @@ class _Evaluator:
         if not any(_column(part) is not None for part in ast.walk(node)):
             return literal(self.value(node))
         name, nodes = self._callee(node)
-        if name in self.borrowed or not (name in functions.AGGREGATES or name in functions.LEARNERS):
+        if name in self.user_functions or not (name in functions.AGGREGATES or name in functions.LEARNERS):
             return node
         arguments, options = self._arguments(nodes, node)
         for argument in arguments[:1]:
@@ -345,12 +366,12 @@ class _Evaluator:
     def _call(self, node: ast.Call) -> Any:
         name, nodes = self._callee(node)
         arguments, options = self._arguments(nodes, node)
-        if name not in self.borrowed:
+        if name not in self.user_functions:
             result = functions.lookup(name)(*arguments, **options)
             # np.where is the way to step around an undefined value.
             return self._keeping_gaps(result, arguments[: 1 if name == "np.where" else None])
         # As in formulaic, the caller's functions get Series; copies, in case they write to them.
-        result = self.borrowed[name](
+        result = self.user_functions[name](
             *(pd.Series(a, copy=True) if getattr(a, "ndim", 0) == 1 else a for a in arguments), **options
         )
         if isinstance(getattr(result, "dtype", None), pd.CategoricalDtype):

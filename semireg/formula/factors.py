@@ -13,13 +13,12 @@ import pandas as pd
 
 from semireg.errors import SemiregError, suggestion
 from semireg.formula import functions
-from semireg.formula.call import Call
+from semireg.formula.call import Call, Signature
 from semireg.formula.expression import Expression, unsupported
 from semireg.formula.snapshot import snapshot
 from semireg.formula.syntax import dotted, literal, parse
 from semireg.util.records import UserObject
 
-SPECIAL = ("offset", "s", "mlp", "cnn")
 # An unclosed string runs to the end, so that no search goes over the text twice.
 STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}?" for quote in "'\"")
 NAME = r"[^\W\d][\w.]*"
@@ -52,11 +51,14 @@ def column_factor(name: str) -> Factor:
 
 
 class Reader:
-    """Reads factors against the data's column names and the caller's variables."""
+    """Reads factors against the data's column names, the caller's variables and the kinds of term."""
 
-    def __init__(self, columns: Collection[str], scope: Mapping[str, Any]) -> None:
+    def __init__(
+        self, columns: Collection[str], scope: Mapping[str, Any], terms: Mapping[str, Signature]
+    ) -> None:
         self.columns = columns
         self.scope = scope
+        self.terms = terms
         self._aliases: dict[str, tuple[str, str]] = {}  # identifier: (column, as typed)
 
     def check_column(self, name: str) -> str:
@@ -68,12 +70,13 @@ class Reader:
         if re.fullmatch(rf"{NAME}|`[^`]*`", text):
             return column_factor(self.check_column(text.strip("`")))
         plain = _TOKEN.sub(self._alias, text)
+        signature = self.terms.get(plain.partition("(")[0].strip())
         try:
-            tree = parse(_DOT.sub("...", plain) if plain.startswith("mlp") else plain)
+            tree = parse(_DOT.sub("...", plain) if signature and signature.takes_dot else plain)
         except SemiregError as error:
             raise SemiregError(self._restore(str(error))) from error
         label = self._label(tree)
-        if isinstance(tree, ast.Call) and (name := dotted(tree.func)) in (*SPECIAL, "C"):
+        if isinstance(tree, ast.Call) and (name := dotted(tree.func)) in (*self.terms, "C"):
             return self._categorical(tree, label) if name == "C" else self._call(str(name), tree, label)
         return Factor(self._expression(tree, label))
 
@@ -106,23 +109,24 @@ class Reader:
             raise SemiregError(f"cannot read the formula: {error}") from error
 
     def _call(self, function: str, node: ast.Call, label: str) -> Call:
-        arguments = tuple(self._argument(argument, function) for argument in node.args)
+        signature = self.terms[function]
+        arguments = tuple(self._argument(argument, signature.takes_dot) for argument in node.args)
         options = {
-            str(item.arg): self._argument(item.value, "")
+            str(item.arg): self._argument(item.value, takes_dot=False)
             if item.arg == "by"
             else self._option(item.value, label)
             for item in node.keywords
             if not (item.arg == "by" and isinstance(item.value, ast.Constant) and item.value.value is None)
         }
-        return Call(function, label, arguments, options)
+        return Call(function, signature, label, arguments, options)
 
-    def _argument(self, node: ast.expr, function: str) -> Expression:
+    def _argument(self, node: ast.expr, takes_dot: bool) -> Expression:
         match node:
-            case ast.Constant(value=value) if value is ... and function == "mlp":
+            case ast.Constant(value=value) if value is ... and takes_dot:
                 return Expression(".", "None")
             case ast.Call(func=ast.Name(id="C"), args=[inner], keywords=[]):
                 expression = self._expression(inner, self._label(node))
-                return Expression(expression.label, f"C({expression.source})", expression.borrowed)
+                return Expression(expression.label, f"C({expression.source})", expression.user_functions)
             case ast.Name() | ast.Attribute() if (name := dotted(node)) and name not in self._aliases:
                 self.check_column(self._restore(name))
         return self._expression(node, self._label(node))
@@ -149,7 +153,7 @@ class Reader:
             else:
                 coding["contrasts"] = ("custom", [self._option(contrasts, label)], {})
         inner = self._expression(node.args[0], label)
-        return Factor(Expression(label, f"C({inner.source})", inner.borrowed), coding)
+        return Factor(Expression(label, f"C({inner.source})", inner.user_functions), coding)
 
     def _option(self, node: ast.expr, label: str) -> Any:
         """A setting: a literal, or the caller's variable."""
@@ -180,18 +184,18 @@ class Reader:
         return value
 
     def _expression(self, node: ast.expr, label: str) -> Expression:
-        borrowed: dict[str, UserObject] = {}
+        user_functions: dict[str, UserObject] = {}
         names = [str(dotted(part)) for part in ast.walk(node) if isinstance(part, ast.Name)]
-        source = ast.unparse(self._resolve(node, label, borrowed))
-        expression = Expression(label, source, tuple(borrowed.values()))
+        source = ast.unparse(self._resolve(node, label, user_functions))
+        expression = Expression(label, source, tuple(user_functions.values()))
         if not expression.columns:
             for name in names:
-                if name not in functions.KNOWN and name not in ("np", "pd") and name not in borrowed:
+                if name not in functions.KNOWN and name not in ("np", "pd") and name not in user_functions:
                     self.check_column(self._restore(name))
             raise SemiregError(f"{label} uses no column of the data.")
         return expression
 
-    def _resolve(self, node: Any, label: str, borrowed: dict[str, UserObject]) -> Any:
+    def _resolve(self, node: Any, label: str, user_functions: dict[str, UserObject]) -> Any:
         """Rewrite columns as ``Q('name')`` and the caller's variables as their present values."""
         match node:
             case ast.BinOp(op=ast.BitXor()):
@@ -213,23 +217,23 @@ class Reader:
                 ):
                     if "." + callee.attr not in functions.KNOWN:
                         raise functions.unknown("." + callee.attr)
-                    callee.value = self._resolve(callee.value, label, borrowed)
+                    callee.value = self._resolve(callee.value, label, user_functions)
                 elif callee_name:
-                    node.func = parse(self._function(callee_name, label, borrowed))
+                    node.func = parse(self._function(callee_name, label, user_functions))
                 else:
                     raise unsupported(label)
-                node.args = [self._resolve(argument, label, borrowed) for argument in node.args]
-                node.keywords = [self._resolve(item, label, borrowed) for item in node.keywords]
+                node.args = [self._resolve(argument, label, user_functions) for argument in node.args]
+                node.keywords = [self._resolve(item, label, user_functions) for item in node.keywords]
                 return node
         for field, child in ast.iter_fields(node):
             if isinstance(child, list):
                 setattr(
                     node,
                     field,
-                    [self._resolve(c, label, borrowed) if isinstance(c, ast.AST) else c for c in child],
+                    [self._resolve(c, label, user_functions) if isinstance(c, ast.AST) else c for c in child],
                 )
             elif isinstance(child, ast.AST):
-                setattr(node, field, self._resolve(child, label, borrowed))
+                setattr(node, field, self._resolve(child, label, user_functions))
         return node
 
     def _constant(self, name: str, label: str) -> ast.expr:
@@ -245,8 +249,8 @@ class Reader:
             )
         return literal(value)
 
-    def _function(self, name: str, label: str, borrowed: dict[str, UserObject]) -> str:
-        if name in (*SPECIAL, "C"):
+    def _function(self, name: str, label: str, user_functions: dict[str, UserObject]) -> str:
+        if name in (*self.terms, "C"):
             raise SemiregError(f"{name}() cannot stand inside {label}. Make it a term of its own.")
         first, _, rest = name.partition(".")
         owner = self.scope.get(first)
@@ -255,7 +259,7 @@ class Reader:
         if name in functions.KNOWN and not name.startswith("_") and (rest or not callable(owner)):
             return name
         if first not in self.scope or name.startswith(("np.", "pd.")):
-            raise functions.unknown(name)
+            raise functions.unknown(name, filter(str.isidentifier, self.terms))
         function = self._variable(name, label)
         if isinstance(function, np.ufunc) and vars(np).get(own := function.__name__) is function:
             return f"np.{own}"
@@ -264,7 +268,7 @@ class Reader:
             return name
         if not callable(function) or function is getattr(builtins, name, None):
             raise SemiregError(f"{name!r} in {label} is not a function that a formula can call.")
-        borrowed[name] = UserObject(name, snapshot(function))
+        user_functions[name] = UserObject(name, snapshot(function))
         return name
 
 

@@ -5,7 +5,7 @@ fitting replaces them: the former with a number, the latter with a row-wise call
 """
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -236,7 +236,7 @@ AGGREGATES: dict[str, Callable[..., Any]] = {
     "np.percentile": lambda x, q: np.percentile(floats(x), q),
 }
 
-Frozen = tuple[str, dict[str, Any]]
+type Frozen = tuple[str, dict[str, Any]]
 
 
 def _learn_scale(x: Array, center: Any = True, scale: Any = True, ddof: int = 1) -> Frozen:
@@ -314,10 +314,8 @@ def lookup(name: str) -> Callable[..., Any]:
     return ROWWISE[name]
 
 
-def unknown(name: str) -> SemiregError:
-    public = sorted(
-        known for known in KNOWN | {"C", "s", "mlp", "cnn", "offset"} if not known.startswith("_")
-    )
+def unknown(name: str, terms: Iterable[str] = ()) -> SemiregError:
+    public = sorted(known for known in KNOWN | {"C", *terms} if not known.startswith("_"))
     if name.rpartition(".")[2] in ("lag", "shift", "diff", "rank", "cumsum"):
         advice = "A row's value would depend on the other rows. Compute the column first."
     elif name.rpartition(".")[2] in ("isna", "isnull", "notna", "notnull", "isnan", "fillna"):

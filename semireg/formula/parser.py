@@ -16,7 +16,7 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode
 
 from semireg.errors import SemiregError
-from semireg.formula.call import Call
+from semireg.formula.call import RANDOM, Call, Signature
 from semireg.formula.expression import Expression
 from semireg.formula.factors import NAME, STRING, Factor, Reader, column_factor
 from semireg.formula.syntax import MAX_DEPTH, MAX_LENGTH
@@ -37,7 +37,7 @@ _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.N
 
 @dataclass(frozen=True)
 class Formula:
-    """``linear`` lists each term's factors; the intercept has none. A random intercept is a call to "|"."""
+    """``linear`` lists each term's factors; the intercept has none. A random intercept is a call too."""
 
     text: str
     outcome: Expression
@@ -47,36 +47,41 @@ class Formula:
     def roles(self) -> dict[str, str]:
         """How each predictor column is to be read: see ``schema.read_columns``."""
         roles: dict[str, str] = {}
-        uses = [(factor.expression, "") for term in self.linear for factor in term]
-        uses += [(e, call.function) for call in self.calls if call.function != "|" for e in call.expressions]
-        for expression, function in uses:
+        uses = [(factor.expression, "value") for term in self.linear for factor in term]
+        uses += [(e, call.signature.role) for call in self.calls for e in call.expressions]
+        for expression, use in uses:
+            if use == "group":
+                continue
             for name in expression.columns:
-                role = "image" if function == "cnn" else "level" if name in expression.categories else "value"
+                role = "level" if use == "value" and name in expression.categories else use
                 if (role == "image") != (roles.get(name, role) == "image"):
                     raise SemiregError(f"column {name!r} is used both as images and as a predictor.")
                 roles[name] = role if roles.get(name, role) == role else "discrete"
         return roles
 
-    def calls_to(self, *functions: str) -> list[Call]:
-        """The calls to these functions, in the order of the functions."""
-        return [call for function in functions for call in self.calls if call.function == function]
+    def calls_to(self, function: str) -> list[Call]:
+        return [call for call in self.calls if call.function == function]
 
     def grouping(self) -> list[str]:
         """The columns of the random intercepts."""
-        calls = [call for call in self.calls if call.function == "|"]
+        calls = [call for call in self.calls if call.signature.role == "group"]
         return list(dict.fromkeys(name for call in calls for e in call.arguments for name in e.columns))
 
 
 def read_formula(
-    text: Any, columns: Collection[str], scope: Mapping[str, Any], skip: Collection[str] = ()
+    text: Any,
+    columns: Collection[str],
+    scope: Mapping[str, Any],
+    signatures: Mapping[str, Signature],
+    skip: Collection[str] = (),
 ) -> Formula:
-    """``scope`` holds the caller's variables; ``.`` leaves out the columns in ``skip``."""
+    """``scope`` holds the caller's variables, and ``signatures`` the kinds of term. A dot omits ``skip``."""
     if not isinstance(text, str):
         raise SemiregError(f"the formula must be text such as 'y ~ age + sex', not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
         raise SemiregError(f"the formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
     _refuse_bare_names(text, columns)
-    reader = Reader(columns, scope)
+    reader = Reader(columns, scope, signatures)
     tokens = list(_scan(text, reader))
     if tokens.count("~") != 1 or tokens.index("~") != 1 or not isinstance(tokens[0], Factor):
         raise SemiregError(f"write the formula as 'outcome ~ terms', with one outcome; got {text[:200]!r}.")
@@ -88,9 +93,7 @@ def read_formula(
     outcome, tokens = tokens[0].expression, tokens[2:]
     calls = [token for token in tokens if isinstance(token, Call)]
     taken = {*outcome.columns, *skip}
-    taken |= {
-        n for c in calls if c.function in ("cnn", "|", "offset") for e in c.arguments for n in e.columns
-    }
+    taken |= {n for c in calls if not c.signature.takes_predictors for e in c.arguments for n in e.columns}
     rest = [name for name in columns if name not in taken]
     has_dot = "." in tokens or not all(argument.columns for call in calls for argument in call.arguments)
     if has_dot and len(rest) > MAX_TERMS:
@@ -196,7 +199,13 @@ def _random_intercepts(groups: str, reader: Reader) -> Iterator[Any]:
         if len(names) > MAX_ORDER:
             raise SemiregError(f"a random intercept may combine up to {MAX_ORDER} columns.")
         if joint != ":":
-            yield Call("|", f"(1 | {':'.join(names)})", tuple(column_factor(n).expression for n in names), {})
+            yield Call(
+                RANDOM,
+                reader.terms[RANDOM],
+                f"(1 | {':'.join(names)})",
+                tuple(column_factor(n).expression for n in names),
+                {},
+            )
             yield "+" if joint else ")"
 
 

@@ -1,16 +1,23 @@
-"""Pareto k, R-hat and effective sample size, from their papers' formulas.
+"""Whether draws can be trusted: Pareto k for importance weights, and R-hat and effective size for chains."""
 
-ArviZ has them too, and the tests compare the two, but importing it takes longer than most fits.
-"""
+from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri, softmax
+from scipy.special import softmax
+lazy from arviz_stats.base import array_stats
 
 from semireg.util.arrays import Array
 
+# Vehtari et al. (2024) shrink k towards 0.5, as this many further weights would.
+_PRIOR_WEIGHTS, _PRIOR_K = 10, 0.5
+_FEWEST_GRID_POINTS = 30
+
 
 def pareto_k(log_weights: Array) -> float:
-    """The tail shape of importance weights (Vehtari et al. 2024), after Zhang and Stephens (2009)."""
+    """The tail shape of importance weights (Vehtari et al. 2024), after Zhang and Stephens (2009).
+
+    ArviZ has it too, but importing ArviZ takes far longer than the variational fits that need it.
+    """
     count = len(log_weights)
     size = int(np.ceil(min(count / 5, 3 * np.sqrt(count))))
     top = np.exp(np.sort(log_weights)[-size - 1 :] - log_weights.max())
@@ -18,46 +25,28 @@ def pareto_k(log_weights: Array) -> float:
     quartile = excess[int(size / 4 + 0.5) - 1]
     if not quartile > 1e-280:  # the weights are all equal, or a few hold all the mass
         return 0.0 if top[0] > 0.5 else np.inf
-    points = 30 + int(np.sqrt(size))
+    points = _FEWEST_GRID_POINTS + int(np.sqrt(size))
     rates = 1 / excess[-1] + (1 - np.sqrt(points / (np.arange(points) + 0.5))) / (3 * quartile)
     shapes = np.log1p(-np.outer(rates, excess)).mean(1)
     rate = softmax(size * (np.log(-rates / shapes) - shapes - 1)) @ rates
-    return float((size * np.log1p(-rate * excess).mean() + 5) / (size + 10))
+    shape = np.log1p(-rate * excess).mean()
+    return float((size * shape + _PRIOR_WEIGHTS * _PRIOR_K) / (size + _PRIOR_WEIGHTS))
 
 
-def _split(draws: Array) -> Array:
-    half = draws.shape[1] // 2
-    return np.concatenate([draws[:, :half], draws[:, -half:]])
+class Convergence(NamedTuple):
+    rhat: Array
+    ess: Array
 
 
-def _normal_scores(draws: Array) -> Array:
-    from scipy.stats import rankdata
-
-    flat = draws.reshape(-1, draws.shape[-1])
-    return ndtri((rankdata(flat, axis=0) - 0.375) / (len(flat) + 0.25)).reshape(draws.shape)
-
-
-def _variances(chains: Array) -> tuple[Array, Array]:
-    length = chains.shape[1]
-    within = chains.var(1, ddof=1).mean(0)
-    return within, within * (length - 1) / length + chains.mean(1).var(0, ddof=1)
-
-
-def convergence(draws: Array) -> tuple[Array, Array]:
-    """Rank-normalised split R-hat and bulk effective sample size (Vehtari et al. 2021).
+def convergence(draws: Array) -> Convergence:
+    """Rank-normalised split R-hat and bulk effective sample size (Vehtari et al. 2021), by parameter.
 
     ``draws`` is (chains, draws, parameters).
     """
-    halves = _split(draws)
-    bulk, folded = _normal_scores(halves), _normal_scores(np.abs(halves - np.median(halves, axis=(0, 1))))
-    count, length, _ = bulk.shape
+    # ArviZ gives no R-hat for a single chain, so there its halves are compared.
+    half = draws.shape[1] // 2
+    chains = draws if len(draws) > 1 else np.concatenate([draws[:, :half], draws[:, -half:]])
     with np.errstate(all="ignore"):  # a stuck chain has no variance
-        rhat = np.maximum(*(np.sqrt(total / within) for within, total in map(_variances, (bulk, folded))))
-        within, total = _variances(bulk)
-        spectrum = np.abs(np.fft.rfft(bulk - bulk.mean(1, keepdims=True), 2 * length, axis=1)) ** 2
-        correlation = 1 - (within - np.fft.irfft(spectrum.mean(0), axis=0)[:length] / length) / total
-    correlation[0] = 1
-    # Geyer's rule: sum pairs of lags while they stay positive and falling.
-    pairs = np.minimum.accumulate(correlation[: length // 2 * 2].reshape(length // 2, 2, -1).sum(1))
-    time = np.maximum(2 * pairs.clip(0).sum(0) - 1, 1 / np.log10(count * length))
-    return np.nan_to_num(rhat, nan=np.inf, posinf=np.inf), np.nan_to_num(count * length / time)
+        rhat = array_stats.rhat(chains, chain_axis=0, draw_axis=1)
+        ess = array_stats.ess(draws, chain_axis=0, draw_axis=1)
+    return Convergence(np.nan_to_num(rhat, nan=np.inf, posinf=np.inf), np.nan_to_num(ess))

@@ -1,6 +1,6 @@
 """Variational inference with Bernstein flows, for any log density that is roughly standard normal.
 
-The family is ``u = shift + mixing @ h(z)`` with standard normal ``z``. On each coordinate,
+The family is ``u = shift + linear_map @ h(z)`` with standard normal ``z``. On each coordinate,
 
     h'(z) = sum_k exp(phi_k) B_k(sigmoid(z)),
 
@@ -19,8 +19,10 @@ from scipy.special import comb, log_expit
 
 from semireg.util.arrays import Array
 
-LogDensity = Callable[[Array], tuple[Array, Array]]
+type LogDensity = Callable[[Array], tuple[Array, Array]]
 
+_STEPS_BY_ROUND = (10, *[25] * 10, *[100] * 10)
+_LONGEST_SHAPE_STEP = 1.5  # in any of ``phi``, in one round
 _GRID = np.linspace(-8, 8, 1025)
 _MASS = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
 
@@ -48,7 +50,7 @@ def _tables(degree: int) -> tuple[Array, Array, Array]:
     """On the grid: the basis of ``h'``, the centred basis of ``h``, and directions in which to move ``phi``.
 
     The directions are scaled to unit Fisher information at the straight line, which the optimiser needs
-    since neighbouring Bernstein polynomials are nearly alike. Pure scaling is left to ``mixing``.
+    since neighbouring Bernstein polynomials are nearly alike. Pure scaling is left to ``linear_map``.
     """
     slopes, curves = _bernstein(_GRID, degree), _integrals(_GRID, degree)
     curves = curves - _MASS @ curves
@@ -84,10 +86,10 @@ def _every_curve(table: Array, z: Array) -> Array:
 
 @dataclass(frozen=True)
 class Flow:
-    """Shapes: ``shift`` (size,), ``mixing`` (size, size), ``phi`` (size, degree + 1)."""
+    """Shapes: ``shift`` (size,), ``linear_map`` (size, size), ``phi`` (size, degree + 1)."""
 
     shift: Array
-    mixing: Array
+    linear_map: Array
     phi: Array
 
     def _on_grid(self) -> tuple[Array, Array]:
@@ -95,19 +97,19 @@ class Flow:
         return slopes @ np.exp(self.phi.T), curves @ np.exp(self.phi.T)
 
     def transform(self, z: Array) -> Array:
-        return self.shift + _each_curve(self._on_grid()[1], z) @ self.mixing.T
+        return self.shift + _each_curve(self._on_grid()[1], z) @ self.linear_map.T
 
     def log_density(self, z: Array) -> Array:
         """The log density of ``transform(z)``."""
-        stretch = np.log(_each_curve(self._on_grid()[0], z)).sum(1) + np.linalg.slogdet(self.mixing)[1]
+        stretch = np.log(_each_curve(self._on_grid()[0], z)).sum(1) + np.linalg.slogdet(self.linear_map)[1]
         return -(z**2 + np.log(2 * np.pi)).sum(1) / 2 - stretch
 
-    def sources(self) -> tuple[Array, Array, Array]:
+    def independent_components(self) -> tuple[Array, Array, Array]:
         """``u`` as a mix of independent variables of variance 1: the mix, their skewness and kurtosis."""
         curves = self._on_grid()[1]
         sd = np.sqrt(_MASS @ curves**2)
         squares = (curves / sd) ** 2  # higher powers are far slower than products
-        return self.mixing * sd, _MASS @ (squares * curves) / sd, _MASS @ squares**2 - 3
+        return self.linear_map * sd, _MASS @ (squares * curves) / sd, _MASS @ squares**2 - 3
 
 
 def fit_flow(
@@ -126,13 +128,13 @@ def fit_flow(
     size = z.shape[1]
     flow = Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
     slopes, curves = (_every_curve(table, z.T) for table in _tables(degree)[:2])
-    for steps in (10, *[25] * 10, *[100] * 10):
+    for steps in _STEPS_BY_ROUND:
         # Each round works in the coordinates of the fit so far, where the problem is well scaled again.
         search = _Search(log_density, flow, slopes, curves, meanfield)
         flow = search.run(steps, tolerance / 4, step)
-        if search.left < tolerance / 4 or search.gain < 5 * tolerance * size:
+        if search.remaining < tolerance / 4 or search.gain < 5 * tolerance * size:
             # Little gain from a search that could not move at all is a failure, not a maximum.
-            return flow, bool(search.left < 100 * tolerance or search.steps >= 5)
+            return flow, bool(search.remaining < 100 * tolerance or search.steps >= 5)
     return flow, False
 
 
@@ -144,15 +146,15 @@ class _Search:
     ) -> None:
         self.log_density, self.start, self.slopes, self.curves = log_density, start, slopes, curves
         self.size, count, terms = curves.shape
-        self.frame = start.sources()[0]
+        self.frame = start.independent_components()[0]
         self.sd = np.sqrt(_MASS @ start._on_grid()[1] ** 2)
         self.directions = _tables(terms - 1)[2]
         self.free = np.eye(self.size, dtype=bool) if meanfield else np.ones((self.size, self.size), bool)
-        # Turning the flows' axes hardly changes a near-Gaussian fit, so left free it would chase the
-        # noise of the draws. The brake fades as they outnumber the entries of the map.
-        self.brake = min(self.size**2 / count, 1.0)
+        # Rotating the flows' axes hardly changes a near-Gaussian fit, so left free it would chase the
+        # noise of the draws. The penalty fades as they outnumber the entries of the map.
+        self.rotation_penalty = min(self.size**2 / count, 1.0)
         self.best = np.zeros(self.size + self.free.sum() + self.size * (terms - 1))
-        self.first, self.lowest, self.left, self.steps = np.inf, np.inf, np.inf, 0
+        self.first, self.lowest, self.remaining, self.steps = np.inf, np.inf, np.inf, 0
 
     @property
     def gain(self) -> float:
@@ -162,12 +164,14 @@ class _Search:
         def stop_when_flat(_: Array) -> None:
             step()
             self.steps += 1
-            if self.left < tolerance:
+            if self.remaining < tolerance:
                 raise StopIteration
 
         # The tails weigh little in the ELBO, so an unbounded step could stretch them enormously.
         reach = np.ones(len(self.best))
-        reach[self.size + self.free.sum() :] = np.tile(1.5 / np.abs(self.directions).max(0), self.size)
+        reach[self.size + self.free.sum() :] = np.tile(
+            _LONGEST_SHAPE_STEP / np.abs(self.directions).max(0), self.size
+        )
         with np.errstate(all="ignore"):
             minimize(
                 self.loss,
@@ -178,37 +182,39 @@ class _Search:
                 callback=stop_when_flat,
                 options={"maxiter": steps, "maxcor": 20, "maxls": 8, "ftol": 0.0, "gtol": 0.0},
             )
-        shift, mixing, phi = self._unpack(self.best)
-        return Flow(self.start.shift + self.frame @ shift, self.frame @ mixing / self.sd, phi)
+        shift, linear_map, phi = self._unpack(self.best)
+        return Flow(self.start.shift + self.frame @ shift, self.frame @ linear_map / self.sd, phi)
 
     def _unpack(self, x: Array) -> tuple[Array, Array, Array]:
         shift, change, shape = np.split(x, [self.size, self.size + self.free.sum()])
-        mixing = np.eye(self.size)
-        mixing[self.free] += change / np.sqrt(2)
-        return shift, mixing, self.start.phi + shape.reshape(self.size, -1) @ self.directions.T
+        linear_map = np.eye(self.size)
+        linear_map[self.free] += change / np.sqrt(2)
+        return shift, linear_map, self.start.phi + shape.reshape(self.size, -1) @ self.directions.T
 
     def loss(self, x: Array) -> tuple[float, Array]:
-        shift, mixing, phi = self._unpack(x)
+        shift, linear_map, phi = self._unpack(x)
         weights, count = np.exp(phi) / self.sd[:, None], self.curves.shape[1]
         h = (self.curves @ weights[..., None])[..., 0].T
-        stretch, turn = (self.slopes @ weights[..., None])[..., 0], (mixing - mixing.T) / 2
-        value, slope = self.log_density(self.start.shift + (shift + h @ mixing.T) @ self.frame.T)
+        stretch, rotation = (self.slopes @ weights[..., None])[..., 0], (linear_map - linear_map.T) / 2
+        value, slope = self.log_density(self.start.shift + (shift + h @ linear_map.T) @ self.frame.T)
         slope = slope @ self.frame
         elbo = (
             value.mean()
             + np.log(stretch).sum() / count
-            + np.linalg.slogdet(mixing)[1]
-            - self.brake * (turn**2).sum()
+            + np.linalg.slogdet(linear_map)[1]
+            - self.rotation_penalty * (rotation**2).sum()
         )
         if not (np.isfinite(elbo) and np.isfinite(slope).all()):
             return self.lowest + 1e3, np.zeros_like(x)
-        by_mixing = slope.T @ h / count + np.linalg.inv(mixing).T - 2 * self.brake * turn
-        by_weights = (slope @ mixing).T[:, None] @ self.curves + (1 / stretch)[:, None] @ self.slopes
+        by_linear_map = (
+            slope.T @ h / count + np.linalg.inv(linear_map).T - 2 * self.rotation_penalty * rotation
+        )
+        by_weights = (slope @ linear_map).T[:, None] @ self.curves + (1 / stretch)[:, None] @ self.slopes
         by_shape = (by_weights[:, 0] * weights / count) @ self.directions
-        gradient = np.concatenate([slope.mean(0), by_mixing[self.free] / np.sqrt(2), by_shape.ravel()])
+        gradient = np.concatenate([slope.mean(0), by_linear_map[self.free] / np.sqrt(2), by_shape.ravel()])
         if self.first == np.inf:
             self.first = -elbo
         if -elbo < self.lowest:
             # In these coordinates the curvature is about 1, so this is what a Newton step would gain.
-            self.lowest, self.best, self.left = -elbo, x.copy(), gradient @ gradient / 2 / self.size
+            self.lowest, self.best, self.remaining = -elbo, x.copy(), gradient @ gradient / 2 / self.size
         return -elbo, -gradient

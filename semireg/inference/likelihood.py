@@ -3,14 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from itertools import combinations
+from typing import NamedTuple, Self
 
 import numpy as np
+lazy import torch
 
-from semireg.families.base import Family, Score
-from semireg.util.arrays import Array, Tensor, chunks, like, to_numpy
+from semireg.families.base import Family, LogLikelihood
+from semireg.families.response import Response
+from semireg.inference.layout import Layout
+from semireg.util.arrays import Array, Device, Rows, Tensor, chunks, like, namespace, to_numpy
 
 TILE = 2**15  # values worked on at a time, so that intermediate arrays stay in the processor's cache
+_GPU_TILE = 2**22
+_FEWEST_ROWS = 32  # in a tile; with fewer, matrix products are slow
+_STEP = 1e-4  # of central differences in a log scale
 
 
 class QuadraticApproximation(NamedTuple):
@@ -23,13 +30,13 @@ class QuadraticApproximation(NamedTuple):
 
 @dataclass(frozen=True)
 class Likelihood(ABC):
-    """A sum over independent units. Each row counts ``weights`` times; ``theta`` is (draws, parameters)."""
+    """A sum over independent units. ``theta`` is (draws, parameters), and ``point`` one row of it."""
 
     family: Family
-    y: Tensor
+    layout: Layout
+    response: Response
     design: Tensor
     offset: Tensor
-    weights: Tensor
 
     @property
     @abstractmethod
@@ -39,7 +46,7 @@ class Likelihood(ABC):
     @property
     def cost(self) -> int:
         """Roughly how many likelihood values one draw takes."""
-        return len(self.y)
+        return len(self.response)
 
     @abstractmethod
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
@@ -64,17 +71,22 @@ class Likelihood(ABC):
     def values(self, theta: Array) -> Array:
         return self.evaluate(theta)[0]
 
+    def with_columns(self, design: Array, offset: Array) -> Self:
+        """The likelihood of the same outcomes, under other columns."""
+        layout = replace(self.layout, n_weights=design.shape[1])
+        return replace(self, layout=layout, design=design, offset=offset)
+
     def expand(self, point: Array) -> QuadraticApproximation:
         value, gradient, by_weights = self.expand_weights(point)
-        width, size = len(by_weights), len(point)
-        if width == size:
+        weights, scales, size = self.layout.weights, self.layout.scales, self.layout.size
+        if len(by_weights) == size:
             return QuadraticApproximation(value, gradient, by_weights)
         # Central differences in the few log scales spare each family its second derivatives.
-        steps = 1e-4 * np.eye(size)[width:]
+        steps = _STEP * np.eye(size)[scales]
         ahead, behind = np.split(self.evaluate(point + np.vstack([steps, -steps]))[1], 2)
         information = np.zeros((size, size))
-        information[width:] = (behind - ahead) / 2e-4
-        information[:width] = np.hstack([by_weights, information[width:, :width].T])
+        information[scales] = (behind - ahead) / (2 * _STEP)
+        information[weights] = np.hstack([by_weights, information[scales, weights].T])
         return QuadraticApproximation(value, gradient, (information + information.T) / 2)
 
 
@@ -82,66 +94,110 @@ class Likelihood(ABC):
 class RowLikelihood(Likelihood):
     """Independent rows. The arrays may be torch tensors, to evaluate draws on a GPU."""
 
+    predictor_columns: tuple[Rows, ...]
+
     @property
     def size(self) -> int:
-        return len(self.y)
+        return len(self.response)
 
-    def on_device(self, device: Any) -> Self:
-        import torch
+    def on_device(self, device: Device) -> Self:
+        def moved(array: Array) -> Tensor:
+            return torch.tensor(array, device=device)
 
-        moved: dict[str, Any] = {
-            name: torch.tensor(getattr(self, name), device=device)
-            for name in ("y", "design", "offset", "weights")
-        }
-        return replace(self, **moved)
+        return replace(
+            self, response=self.response.map(moved), design=moved(self.design), offset=moved(self.offset)
+        )
 
-    def _tiles(self, theta: Array) -> Iterator[tuple[slice, Tensor, Score]]:
-        width = self.design.shape[1]
-        columns = like(np.ascontiguousarray(theta.T), self.design)
-        tile = TILE if isinstance(self.design, np.ndarray) else 2**22
-        for rows in chunks(self.size, min(max(tile // len(theta), 32), tile // 4)):
-            eta = self.design[rows] @ columns[:width]
-            eta += self.offset[rows, None]
-            yield rows, eta, self.family.score(self.y[rows, None], eta, columns[width:])
+    def _tiles(self, theta: Array) -> Iterator[_Tile]:
+        parameters = like(np.ascontiguousarray(theta.T), self.design)
+        weights, aux = parameters[self.layout.weights], parameters[self.layout.aux]
+        tile = TILE if isinstance(self.design, np.ndarray) else _GPU_TILE
+        for rows in chunks(self.size, min(max(tile // len(theta), _FEWEST_ROWS), tile // 4)):
+            designs = [self.design[rows, own] for own in self.predictor_columns]
+            each = [x @ weights[own] for x, own in zip(designs, self.predictor_columns, strict=True)]
+            eta = namespace(self.design).stack(each) if self.family.multi_predictor else each[0]
+            eta += self.offset[..., rows, None]
+            response = self.response.column(rows)
+            found = self.family.log_likelihood(response, eta, aux)
+            slopes = found.by_eta if self.family.multi_predictor else (found.by_eta,)
+            yield _Tile(response, self.response.weights[rows], designs, eta, found, slopes)
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
-        width = self.design.shape[1]
-        value, gradient = like(np.zeros(len(theta)), self.y), like(np.zeros(theta.shape[::-1]), self.y)
-        for rows, _, score in self._tiles(theta):
-            weights = self.weights[rows]
-            value += weights @ score.value
-            gradient[:width] += (self.design[rows].T * weights) @ score.eta
-            for place, slope in enumerate(score.aux, start=width):
-                gradient[place] += weights @ slope
+        value = like(np.zeros(len(theta)), self.design)
+        gradient = like(np.zeros(theta.shape[::-1]), self.design)
+        by_weights, by_aux = gradient[self.layout.weights], gradient[self.layout.aux]
+        for tile in self._tiles(theta):
+            value += tile.weights @ tile.found.value
+            for own, design, slope in zip(self.predictor_columns, tile.designs, tile.slopes, strict=True):
+                by_weights[own] += (design.T * tile.weights) @ slope
+            for place, slope in enumerate(tile.found.by_aux):
+                by_aux[place] += tile.weights @ slope
         return to_numpy(value), to_numpy(gradient).T
 
     def values(self, theta: Array) -> Array:
-        return to_numpy(sum(self.weights[rows] @ score.value for rows, _, score in self._tiles(theta)))
+        return to_numpy(sum(tile.weights @ tile.found.value for tile in self._tiles(theta)))
 
     def unit_values(self, theta: Array) -> Array:
-        return np.vstack([score.value for *_, score in self._tiles(theta)]) * self.weights[:, None]
+        return np.vstack([tile.found.value for tile in self._tiles(theta)]) * self.response.weights[:, None]
 
     def unit_scores(self, point: Array) -> Array:
-        tiles = self._tiles(point[None])
-        return np.vstack(
-            [np.hstack([self.design[r] * s.eta, *s.aux]) * self.weights[r, None] for r, _, s in tiles]
-        )
+        parts = []
+        for tile in self._tiles(point[None]):
+            by_weights = np.empty((len(tile.weights), self.layout.n_weights))
+            for own, design, slope in zip(self.predictor_columns, tile.designs, tile.slopes, strict=True):
+                by_weights[:, own] = design * slope
+            parts.append(np.hstack([by_weights, *tile.found.by_aux]) * tile.weights[:, None])
+        return np.vstack(parts)
 
     def take(self, units: Array, factors: Array) -> Self:
-        weights = self.weights[units] * factors
-        return replace(
-            self, y=self.y[units], design=self.design[units], offset=self.offset[units], weights=weights
-        )
+        response = self.response[units]
+        response = response.weighted(response.weights * factors)
+        return replace(self, response=response, design=self.design[units], offset=self.offset[..., units])
 
     def expand_weights(self, point: Array) -> QuadraticApproximation:
-        width = self.design.shape[1]
+        width, columns = self.layout.n_weights, self.predictor_columns
         value, gradient, information = 0.0, np.zeros(len(point)), np.zeros((width, width))
-        for rows, eta, score in self._tiles(point[None]):
-            weights, design = self.weights[rows], self.design[rows]
-            value += weights @ score.value[:, 0]
-            gradient[:width] += (weights * score.eta[:, 0]) @ design
-            gradient[width:] += [weights @ slope[:, 0] for slope in score.aux]
-            curvature = self.family.curvature(self.y[rows, None], eta, point[width:, None])
-            root = design * np.sqrt(weights[:, None] * curvature)
-            information += root.T @ root
+        for tile in self._tiles(point[None]):
+            value += tile.weights @ tile.found.value[:, 0]
+            gradient[self.layout.aux] += [tile.weights @ slope[:, 0] for slope in tile.found.by_aux]
+            curvature = self._curvature(tile, point)
+            for k, (own, design) in enumerate(zip(columns, tile.designs, strict=True)):
+                gradient[self.layout.weights][own] += (tile.weights * tile.slopes[k][:, 0]) @ design
+                root = design * np.sqrt(curvature[k, k])[:, None]  # a symmetric product takes half the time
+                information[_cells(own, own)] += root.T @ root
+            for j, k in combinations(range(len(columns)), 2):
+                between = (tile.designs[j].T * curvature[j, k]) @ tile.designs[k]
+                information[_cells(columns[j], columns[k])] += between
+                information[_cells(columns[k], columns[j])] += between.T
         return QuadraticApproximation(float(value), gradient, information)
+
+    def leverages(self, point: Array, root: Array) -> Array:
+        """Each row's share in the information, given a ``root`` of the weights' covariance."""
+        parts = []
+        for tile in self._tiles(point[None]):
+            moves = np.stack(
+                [x @ root[own] for x, own in zip(tile.designs, self.predictor_columns, strict=True)]
+            )
+            parts.append(np.einsum("jkr,jrp,krp->r", self._curvature(tile, point), moves, moves))
+        return np.concatenate(parts)
+
+    def _curvature(self, tile: _Tile, point: Array) -> Array:
+        """Weighted, as (predictors, predictors, rows)."""
+        curvature = self.family.curvature(tile.response, tile.eta, point[self.layout.aux, None])
+        return curvature.reshape(len(tile.designs), len(tile.designs), -1) * tile.weights
+
+
+class _Tile(NamedTuple):
+    """Some rows under some draws. ``designs`` and ``slopes`` have an entry for each linear predictor."""
+
+    response: Response
+    weights: Tensor
+    designs: list[Tensor]
+    eta: Tensor
+    found: LogLikelihood
+    slopes: Tensor
+
+
+def _cells(rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
+    """The index of a submatrix."""
+    return (rows if isinstance(rows, slice) else rows[:, None]), columns

@@ -6,12 +6,15 @@ import pandas as pd
 from semireg.inference.likelihood import Likelihood, RowLikelihood
 from semireg.inference.quadrature import GroupedLikelihood
 from semireg.inference.regression import Regression
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
+
+_FEWEST_ROWS, _PROBED_ROWS = 16, 20_000
+_MOST_DISTINCT = 0.8  # as a share of the rows probed; with more, merging does not pay
 
 
 def distinct(matrix: Array, *columns: Array) -> tuple[Array, Array] | None:
     """One row of each kind and each row's kind, or None where too few rows repeat for it to pay."""
-    if len(matrix) < 16:
+    if len(matrix) < _FEWEST_ROWS:
         return None
     mix = np.random.default_rng(0).uniform(0.5, 1.0, matrix.shape[1] + len(columns))
 
@@ -19,8 +22,8 @@ def distinct(matrix: Array, *columns: Array) -> tuple[Array, Array] | None:
         total = matrix[rows] @ mix[len(columns) :]
         return sum((weight * column[rows] for weight, column in zip(mix, columns, strict=False)), total)
 
-    probe = key(slice(20_000))
-    if len(pd.unique(probe)) > 0.8 * len(probe):
+    probe = key(slice(_PROBED_ROWS))
+    if len(pd.unique(probe)) > _MOST_DISTINCT * len(probe):
         return None
     kind, keys = pd.factorize(key(slice(None)), sort=True)
     first = np.empty(len(keys), np.intp)
@@ -32,21 +35,25 @@ def distinct(matrix: Array, *columns: Array) -> tuple[Array, Array] | None:
 
 
 def likelihood_of(regression: Regression, merge: bool = True) -> Likelihood:
-    y, design, offset, group = regression.y, regression.design, regression.offset, regression.group
-    rows: Array | slice = slice(None)
-    weights = np.ones(len(y))
-    if merge and (found := distinct(design, y, offset, *([] if group is None else [group]))):
-        rows, weights = found[0], np.bincount(found[1]).astype(float)
+    family, layout, group = regression.family, regression.layout, regression.group
+    response, design, offset = regression.response, regression.design, regression.offset
+    columns = [*response.arrays.values(), *np.atleast_2d(offset), *([] if group is None else [group])]
+    rows: Rows = slice(None)
+    if merge and (found := distinct(design, *columns)):
+        rows, kind = found
+        response = response[rows].weighted(np.bincount(kind, response.weights))
     if group is None:
-        return RowLikelihood(regression.family, y[rows], design[rows], offset[rows], weights)
+        return RowLikelihood(
+            family, layout, response, design[rows], offset[..., rows], regression.predictor_columns
+        )
     order = np.argsort(group[rows], kind="stable")
-    rows, count = np.arange(len(y))[rows][order], group.max() + 1
+    rows, count = np.arange(len(design))[rows][order], group.max() + 1
     return GroupedLikelihood(
-        regression.family,
-        y[rows],
+        family,
+        layout,
+        response[order],
         design[rows],
         offset[rows],
-        weights[order],
         group[rows],
         np.ones(count),
         np.zeros(count),

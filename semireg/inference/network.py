@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from semireg.inference import newton
-from semireg.inference.laplace import PRUNED, Laplace, Penalised
+from semireg.inference.evidence import PRUNED, BlockPrior
+from semireg.inference.laplace import Laplace
 from semireg.inference.likelihood import QuadraticApproximation
 from semireg.inference.merging import likelihood_of
 from semireg.inference.regression import Block
@@ -21,6 +22,11 @@ MOST_STEPS = 400
 # The most prior SD that the net's output may have. Without a limit it trades ever smaller input weights
 # for ever larger output weights, and the alphas no longer rank the inputs.
 LARGEST_OUTPUT = 2.0
+_SCALE = 0.1  # of the net's blocks; it bounds their SDs from both sides
+_LEAST_BIAS_SD = 0.3  # biases near zero would make every hidden unit an odd function
+_FIRST_DAMPING, _MOST_TRIES = 10.0, 12
+# The net has converged when its evidence stays within a range for some steps, and a step gains little.
+_STEADY_STEPS, _STEADY_RANGE, _SMALL_GAIN = 10, 0.05, 0.01
 
 
 class Layer(Record, tag="hidden_layer"):
@@ -70,12 +76,18 @@ class _Problem:
         self.start, self.hidden = regression.width, hidden
         self.stop = self.start + (inputs.shape[1] + 2) * hidden
         merged = likelihood_of(regression.extend(inputs, 0.0, ()))
-        self.inputs, self.share = merged.design[:, self.start :], merged.weights / merged.weights.sum()
-        self.likelihood = replace(merged, design=merged.design[:, : self.start])
-        blocks = [Block("input", int(size) * hidden, 0.1) for size in sizes]
-        blocks += [Block("bias", hidden, 0.1, floor=0.3), Block("output", hidden, 0.1 * regression.unit)]
+        self.inputs, self.share = (
+            merged.design[:, self.start :],
+            merged.response.weights / merged.response.count,
+        )
+        self.likelihood = merged.with_columns(merged.design[:, : self.start], merged.offset)
+        blocks = [Block("input", int(size) * hidden, _SCALE) for size in sizes]
+        blocks += [
+            Block("bias", hidden, _SCALE, floor=_LEAST_BIAS_SD),
+            Block("output", hidden, _SCALE * regression.effect_scale),
+        ]
         learnt = tuple(replace(block, learnt=True) for block in blocks)
-        self.prior = Penalised(
+        self.prior = BlockPrior(
             replace(regression, design=np.empty((0, self.stop)), blocks=regression.blocks + learnt)
         )
 
@@ -89,22 +101,20 @@ class _Problem:
         offset = (
             self.likelihood.offset + value - self.share @ value - jacobian @ point[self.start : self.stop]
         )
-        return replace(
-            self.likelihood, design=np.hstack([self.likelihood.design, jacobian]), offset=offset
-        ).expand(point)
+        design = np.hstack([self.likelihood.design, jacobian])
+        return self.likelihood.with_columns(design, offset).expand(point)
 
     def log_posterior(self, point: Array) -> float:
         value = self.layer(point).value(self.inputs)
         likelihood = replace(self.likelihood, offset=self.likelihood.offset + value - self.share @ value)
-        return likelihood.values(np.delete(point, slice(self.start, self.stop))[None])[
-            0
-        ] + self.prior.log_prior(point)
+        others = np.delete(point, slice(self.start, self.stop))
+        return likelihood.values(others[None])[0] + self.prior.log_density(point)
 
     def climb(self, point: Array, here: QuadraticApproximation, damping: float) -> tuple[Array, float, float]:
         """One Levenberg-Marquardt step. Returns the new point, the next damping, and the gain."""
         ridge = np.zeros(len(point))
         ridge[self.start : self.stop] = self.prior.alpha[self.start :]
-        for _ in range(12):
+        for _ in range(_MOST_TRIES):
             step = newton.direction(
                 here._replace(information=here.information + np.diag(damping * ridge)), self.stop
             )
@@ -112,34 +122,38 @@ class _Problem:
                 gain = self.log_posterior(point + step) - here.value
             if gain > 0:
                 expected = step @ here.gradient - step @ here.information @ step / 2
-                return (
-                    point + step,
-                    damping * (0.4 if gain > 0.6 * expected else 1 if gain > 0.25 * expected else 2),
-                    gain,
-                )
+                return point + step, damping * _damping_factor(gain / expected), gain
             damping = 4 * damping + 0.1
         return point, 1.0, 0.0
+
+
+def _damping_factor(achieved: float) -> float:
+    """Damp less where a step gained most of what its quadratic promised, and more where it gained little."""
+    if achieved > 0.6:
+        return 0.4
+    return 1.0 if achieved > 0.25 else 2.0
 
 
 def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[int, int]) -> Trained:
     """Train from one random start. Input ``i`` has ``sizes[i]`` columns, which share a precision."""
     rng, width, others = np.random.default_rng(seed), base.regression.width, len(base.sds)
-    own_sds = np.array([*[len(sizes) ** -0.5] * len(sizes), 1.0, base.regression.unit])
+    own_sds = np.array([*[len(sizes) ** -0.5] * len(sizes), 1.0, base.regression.effect_scale])
     net = rng.standard_normal((inputs.shape[1] + 2, hidden)) * np.repeat(own_sds, [*sizes, 1, 1])[:, None]
     net[-1] /= np.sqrt(hidden)
-    point = np.concatenate([base.mode[:width], net.ravel(), base.mode[width:]])
+    point = np.concatenate([base.mode[base.layout.weights], net.ravel(), base.mode[base.layout.scales]])
     active, problem = np.ones(len(sizes), bool), _Problem(base, inputs, sizes, hidden)
     problem.prior.set_sds(np.concatenate([problem.prior.sds[:others], own_sds]))
-    ceiling = LARGEST_OUTPUT * base.regression.unit / np.sqrt(hidden)
-    damping, gain, history = 10.0, np.inf, []
+    ceiling = LARGEST_OUTPUT * base.regression.effect_scale / np.sqrt(hidden)
+    damping, gain, history = _FIRST_DAMPING, np.inf, []
     for step in range(MOST_STEPS + 1):
         prior, fit = problem.prior, problem.expand(point)
         if step >= WARM_UP:
-            gamma = prior.gamma(
-                newton.inverse(prior.add_prior(fit, point).information[: problem.stop, : problem.stop])
+            gamma = prior.effective_parameters(
+                newton.inverse(prior.add_to(fit, point).information[: problem.stop, : problem.stop])
             )
             history.append(prior.log_evidence(fit, point))
-            converged = len(history) > 10 and np.ptp(history[-10:]) < 0.05 and gain < 0.01
+            steady = len(history) > _STEADY_STEPS and np.ptp(history[-_STEADY_STEPS:]) < _STEADY_RANGE
+            converged = steady and gain < _SMALL_GAIN
             if converged or step == MOST_STEPS:
                 break
             prior.update(point, gamma)
@@ -149,8 +163,8 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
                 active[np.flatnonzero(active)[gone]] = False
                 problem = _Problem(base, inputs[:, np.repeat(active, sizes)], sizes[active], hidden)
                 problem.prior.set_sds(np.delete(prior.sds, others + np.flatnonzero(gone)))
-                problem.prior.tilt, fit = prior.tilt, problem.expand(point)
-        point, damping, gain = problem.climb(point, problem.prior.add_prior(fit, point), damping)
+                problem.prior.logdet_gradient, fit = prior.logdet_gradient, problem.expand(point)
+        point, damping, gain = problem.climb(point, problem.prior.add_to(fit, point), damping)
     layer, weights = problem.layer(point), np.zeros((inputs.shape[1], hidden))
     weights[np.repeat(active, sizes)] = layer.weights
     sds, counts, kept = np.zeros(len(sizes) + 2), np.zeros(len(sizes) + 2), np.append(active, [True, True])

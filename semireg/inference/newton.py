@@ -1,6 +1,7 @@
 """Newton's method for a log density."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
@@ -9,6 +10,19 @@ from semireg.inference.likelihood import QuadraticApproximation
 from semireg.util.arrays import Array
 
 TOLERANCE = 1e-13  # of the squared distance to the mode, in standard errors
+# Rounding or quadrature error can stall the search above the tolerance. It has still converged below the
+# first of these distances if steps no longer shrink, and below the second if no step gains anything.
+_STALLED, _STUCK = 1e-7, 1e-4
+_MOST_STEPS, _MOST_HALVINGS = 200, 40
+_FAR, _LONGEST = 0.5, 2.0  # steps in a log scale
+_PROGRESS = 0.9  # a distance or slope must fall to this share of itself
+_VALUE_ERROR = 0.1  # how far quadrature error may lower the value in a step that flattens the slope
+
+
+class Maximum(NamedTuple):
+    point: Array
+    expansion: QuadraticApproximation
+    converged: bool
 
 
 def solve(matrix: Array, right: Array) -> Array:
@@ -27,37 +41,35 @@ def inverse(matrix: Array) -> Array:
 
 
 def direction(at: QuadraticApproximation, width: int) -> Array:
-    """The Newton step. Parameters after ``width`` are logs of scales, and move at most 2 at a time."""
+    """The Newton step. Parameters after ``width`` are logs of scales, and their step is limited."""
     step = solve(at.information, at.gradient)
-    if np.abs(step[width:]).max(initial=0) > 0.5:
+    if np.abs(step[width:]).max(initial=0) > _FAR:
         # This far out, the coupling of weights and scales misleads more than it helps.
         step[:width] = solve(at.information[:width, :width], at.gradient[:width])
         step[width:] = solve(at.information[width:, width:], at.gradient[width:])
-        step[width:] *= 2 / np.abs(step[width:]).max(initial=2)
+        step[width:] *= _LONGEST / np.abs(step[width:]).max(initial=_LONGEST)
     return step
 
 
 def maximise(
     expand: Callable[[Array], QuadraticApproximation], point: Array, width: int, tolerance: float = TOLERANCE
-) -> tuple[Array, QuadraticApproximation, bool]:
-    """Return the mode, the expansion there, and whether it was reached."""
+) -> Maximum:
     here, previous = expand(point), np.inf
-    for _ in range(200):
+    for _ in range(_MOST_STEPS):
         step = direction(here, width)
         distance = float(step @ here.gradient)
-        # Rounding or quadrature error can set a floor above the tolerance.
-        if distance < tolerance or (distance < 1e-7 and distance > 0.9 * previous):
-            return point, here, True
+        if distance < tolerance or (distance < _STALLED and distance > _PROGRESS * previous):
+            return Maximum(point, here, True)
         previous = distance
-        for _ in range(40):
+        for _ in range(_MOST_HALVINGS):
             with np.errstate(all="ignore"):
                 there = expand(point + step)
-                flatter = abs(step @ there.gradient) < 0.9 * step @ here.gradient
+                flatter = abs(step @ there.gradient) < _PROGRESS * step @ here.gradient
             usable = np.isfinite(there.value) and np.isfinite(there.information).all()
-            if usable and (there.value > here.value or (flatter and there.value > here.value - 0.1)):
+            if usable and (there.value > here.value or (flatter and there.value > here.value - _VALUE_ERROR)):
                 break
             step /= 2
         else:
-            return point, here, bool(distance < 1e-4)
+            return Maximum(point, here, bool(distance < _STUCK))
         point, here = point + step, there
-    return point, here, False
+    return Maximum(point, here, False)

@@ -11,21 +11,33 @@ from semireg.inference.merging import distinct
 from semireg.inference.quadrature import hermite
 from semireg.inference.sampling import covariance_root, normal_draws
 from semireg.util.arrays import Array, chunks
-from semireg.util.records import Record
+from semireg.util.records import Record, has_shape, require
 
 DRAWS = 4096
 FEW_DRAWS = 512
+# Past these, the Cornish-Fisher expansion is too rough, and quantiles come from the draws.
+_MOST_SKEWNESS, _MOST_KURTOSIS = 0.3, 0.4
+# The Gauss-Hermite nodes that average a link, for each range of SDs.
+_NODES_BY_SD = ((0.0, 0.2, 4), (0.2, 1.2, 16), (1.2, np.inf, 96))
+_ROWS_FOR_MEANS, _ROWS_FOR_QUANTILES = 64, 8  # at a time, so that their draws stay in the processor's cache
+
+type Transform = Callable[[Array], Array]
 
 
 class IndependentComponents(Record, tag="independent_components"):
-    """Parameters as ``mixing`` times independent variables with variance 1 and this skewness and kurtosis.
+    """Parameters as ``loadings`` times independent variables with variance 1 and this skewness and kurtosis.
 
     That gives any linear combination's cumulants, and so its quantiles, without going through draws.
     """
 
-    mixing: Array
+    loadings: Array
     skewness: Array
     kurtosis: Array
+
+    def validate(self) -> None:
+        size = len(self.skewness)
+        require(has_shape(self.skewness, size) and has_shape(self.kurtosis, size), "weights")
+        require(has_shape(self.loadings, len(self.loadings), size), "weights")
 
 
 class Posterior(Record, tag="posterior"):
@@ -38,9 +50,24 @@ class Posterior(Record, tag="posterior"):
     covariance: Array
     draws: Array
     block_sds: Array
-    sources: IndependentComponents | None = None
+    components: IndependentComponents | None = None
     df: float | None = None
     chains: int = 1
+
+    def validate(self) -> None:
+        size, count = len(self.mean), len(self.draws)
+        require(has_shape(self.mean, size) and has_shape(self.covariance, size, size), "weights")
+        require(has_shape(self.draws, count, size), "weights")
+        require(self.components is None or len(self.components.loadings) == size, "weights")
+        require(count > 1 and self.chains > 0 and count % self.chains == 0, "draws")
+        require(self.df is None or self.df > 0, "rows")
+        sds = self.block_sds
+        require(sds.ndim == 2 and len(sds) in (1, count) and sds.dtype == float, "prior scales")
+
+    @property
+    def is_frequentist(self) -> bool:
+        """Whether it is the sampling distribution of a point estimate."""
+        return self.df is not None
 
     @classmethod
     def normal(
@@ -54,42 +81,43 @@ class Posterior(Record, tag="posterior"):
     def from_draws(cls, draws: Array, block_sds: Array, chains: int = 1) -> Posterior:
         return cls(draws.mean(0), np.atleast_2d(np.cov(draws.T)), draws, block_sds, chains=chains)
 
-    def stretched(self, matrix: Array, df: float) -> Posterior:
+    def rescaled(self, matrix: Array, df: float) -> Posterior:
         """With ``matrix`` applied to every deviation from the mean."""
         return replace(
             self,
             covariance=matrix @ self.covariance @ matrix.T,
             draws=self.mean + (self.draws - self.mean) @ matrix.T,
-            sources=self.sources and replace(self.sources, mixing=matrix @ self.sources.mixing),
+            components=self.components
+            and replace(self.components, loadings=matrix @ self.components.loadings),
             df=self.df and min(self.df, df),
         )
 
-    def keeping(self, kept: Array) -> Posterior:
+    def marginal(self, kept: Array) -> Posterior:
         """The marginal distribution of some parameters."""
         return replace(
             self,
             mean=self.mean[kept],
             covariance=self.covariance[np.ix_(kept, kept)],
             draws=self.draws[:, kept],
-            sources=self.sources and replace(self.sources, mixing=self.sources.mixing[kept]),
+            components=self.components and replace(self.components, loadings=self.components.loadings[kept]),
         )
 
     @cached_property
-    def noise(self) -> Array:
+    def normal_scores(self) -> Array:
         """A fixed standard normal value for each draw, so that a row is predicted alike in any batch."""
         count = len(self.draws)
         return np.random.default_rng(0).permutation(ndtri((np.arange(count) + 0.5) / count))
 
     @cached_property
-    def coarse(self) -> Posterior:
+    def thinned(self) -> Posterior:
         """Enough draws for a prediction's mean, though not its tails. For a point estimate, that alone."""
-        return replace(self, draws=self.few(self.draws, self.mean), block_sds=self.few(self.block_sds))
+        return replace(self, draws=self.thin(self.draws, self.mean), block_sds=self.thin(self.block_sds))
 
-    def few(self, draws: Array, mean: Array | None = None) -> Array:
-        """The draws that ``coarse`` keeps, moved to have exactly this ``mean``."""
+    def thin(self, draws: Array, mean: Array | None = None) -> Array:
+        """The draws that ``thinned`` keeps, moved to have exactly this ``mean``."""
         # Sobol points are even in any leading run, whereas chains must be thinned.
         step = 1 if self.chains == 1 else max(len(draws) // FEW_DRAWS, 1)
-        kept = draws[::step][: FEW_DRAWS if self.df is None else 1]
+        kept = draws[::step][: 1 if self.is_frequentist else FEW_DRAWS]
         return kept if mean is None else kept - kept.mean(0) + mean
 
     def sd(self, rows: Array) -> Array:
@@ -102,7 +130,7 @@ class Posterior(Record, tag="posterior"):
         rows: Array,
         probabilities: Sequence[float],
         offset: Array | float = 0.0,
-        link: Callable[[Array], Array] | None = None,
+        link: Transform | None = None,
         disagreement: Array | None = None,
     ) -> Array:
         """The mean, then the quantiles, of each ``link(offset + rows @ w)``: (rows, 1 + quantiles).
@@ -112,58 +140,59 @@ class Posterior(Record, tag="posterior"):
         centre = rows @ self.mean[: rows.shape[1]] + offset
         result = np.empty((len(rows), 1 + len(probabilities)))
         result[:, 0] = centre if link is None else link(centre)
-        averaged = link is not None and self.df is None
+        averaged = link is not None and not self.is_frequentist
         if not (averaged or probabilities):
             return result
         extra = np.zeros(len(rows)) if disagreement is None else disagreement
         rest = np.arange(len(rows))
-        if self.sources is not None:
-            sd, skewness, kurtosis = self._cumulants(self.sources, rows)
+        if self.components is not None:
+            sd, skewness, kurtosis = self._cumulants(self.components, rows)
             scores = stdtrit(self.df, probabilities) if self.df and self.df < np.inf else ndtri(probabilities)
             result[:, 1:] = centre[:, None] + np.hypot(sd, extra)[:, None] * _cornish_fisher(
                 scores, skewness, kurtosis
             )
-            rest = np.flatnonzero((np.abs(skewness) > 0.3) | (np.abs(kurtosis) > 0.4))
-            for few, count in ((sd < 0.2, 4), (sd >= 0.2, 16), (sd > 1.2, 96)) if link and averaged else ():
-                nodes, weights = hermite(count)
-                shape = _cornish_fisher(nodes, skewness[few], kurtosis[few])
-                result[few, 0] = link(centre[few, None] + sd[few, None] * shape) @ weights  # type: ignore[misc]
+            rest = np.flatnonzero((np.abs(skewness) > _MOST_SKEWNESS) | (np.abs(kurtosis) > _MOST_KURTOSIS))
+            if link and averaged:
+                result[:, 0] = _average(link, centre, sd, skewness, kurtosis)
         if len(rest):
             found = self._from_draws(
                 rows[rest], centre[rest], extra[rest], probabilities, link if averaged else None
             )
-            result[rest, 1 - averaged :] = found[:, 1 - averaged :]
+            filled = slice(0 if averaged else 1, None)
+            result[rest, filled] = found[:, filled]
         if link is not None:
             result[:, 1:] = link(result[:, 1:])
         return result
 
     @staticmethod
-    def _cumulants(sources: IndependentComponents, rows: Array) -> tuple[Array, Array, Array]:
-        loadings = rows @ sources.mixing[: rows.shape[1]]
+    def _cumulants(components: IndependentComponents, rows: Array) -> tuple[Array, Array, Array]:
+        loadings = rows @ components.loadings[: rows.shape[1]]
         variance = np.einsum("ij,ij->i", loadings, loadings)
         sd = np.sqrt(variance)
-        if not sources.skewness.any():
+        if not components.skewness.any():
             return sd, np.zeros(len(rows)), np.zeros(len(rows))
         loadings /= np.where(sd > 0, sd, 1)[:, None]
         squares = loadings * loadings
         loadings *= squares
         squares *= squares
-        return sd, loadings @ sources.skewness, squares @ sources.kurtosis
+        return sd, loadings @ components.skewness, squares @ components.kurtosis
 
     def _from_draws(
-        self, rows: Array, centre: Array, extra: Array, probabilities: Sequence[float], link: Callable | None
+        self, rows: Array, centre: Array, extra: Array, probabilities: Sequence[float], link: Transform | None
     ) -> Array:
         first, kind = distinct(rows, centre, extra) or (slice(None), slice(None))
         rows, centre, extra = rows[first], centre[first], extra[first]
         result, width = np.empty((len(rows), 1 + len(probabilities))), rows.shape[1]
-        few, every = (np.ascontiguousarray((p.draws - self.mean)[:, :width].T) for p in (self.coarse, self))
-        for part in chunks(len(rows), 64) if link else ():
-            result[part, 0] = link(rows[part] @ few + centre[part, None]).mean(1)  # type: ignore[misc]
-        for part in chunks(len(rows), 8) if probabilities else ():
-            moves = rows[part] @ every
-            if extra[part].any():
-                moves += extra[part, None] * self.noise
-            result[part, 1:] = centre[part, None] + quantiles(moves, probabilities)
+        few, every = (np.ascontiguousarray((p.draws - self.mean)[:, :width].T) for p in (self.thinned, self))
+        if link:
+            for part in chunks(len(rows), _ROWS_FOR_MEANS):
+                result[part, 0] = link(rows[part] @ few + centre[part, None]).mean(1)
+        if probabilities:
+            for part in chunks(len(rows), _ROWS_FOR_QUANTILES):
+                moves = rows[part] @ every
+                if extra[part].any():
+                    moves += extra[part, None] * self.normal_scores
+                result[part, 1:] = centre[part, None] + quantiles(moves, probabilities)
         return result[kind]
 
 
@@ -175,6 +204,16 @@ def quantiles(draws: Array, probabilities: Sequence[float]) -> Array:
     return ordered[..., left] + (ordered[..., np.minimum(left + 1, count - 1)] - ordered[..., left]) * (
         position - left
     )
+
+
+def _average(link: Transform, centre: Array, sd: Array, skewness: Array, kurtosis: Array) -> Array:
+    """The mean of ``link`` of each variable with these cumulants."""
+    result = np.full(len(centre), np.nan)
+    for least, most, count in _NODES_BY_SD:
+        rows, (nodes, weights) = (sd >= least) & (sd < most), hermite(count)
+        shape = _cornish_fisher(nodes, skewness[rows], kurtosis[rows])
+        result[rows] = link(centre[rows, None] + sd[rows, None] * shape) @ weights
+    return result
 
 
 def _cornish_fisher(z: Array, skewness: Array, kurtosis: Array) -> Array:

@@ -6,12 +6,16 @@ from functools import cached_property
 import numpy as np
 
 from semireg.families.base import Family
-from semireg.util.arrays import Array
-from semireg.util.records import Record
+from semireg.families.response import Response
+from semireg.inference.layout import Layout
+from semireg.util.arrays import Array, Rows, spans
+from semireg.util.records import Record, require
+
+MAX_COLUMNS = 2_000
 
 
 class Block(Record, tag="block"):
-    """Columns whose weights are independent N(0, sd^2).
+    """Columns whose weights are independent N(0, sd^2), and which add to one of the family's predictors.
 
     A fixed block has ``sd = scale``. A learnt block's ``sd`` is a parameter with a half-t prior of
     that scale; where it is estimated, it stays above ``floor``.
@@ -22,44 +26,68 @@ class Block(Record, tag="block"):
     scale: float
     learnt: bool = False
     floor: float = 0.0
+    predictor: int = 0
+
+    def validate(self) -> None:
+        require(0 <= self.size <= MAX_COLUMNS and self.predictor >= 0, "blocks")
 
 
 @dataclass(frozen=True)
 class Regression:
-    """``y ~ family(offset + design @ w + intercept[group])``.
+    """``response ~ family(offset + design @ w + intercept[group])``; ``layout`` orders its parameters.
 
-    A parameter vector is ``w``, then the logs of the family's parameters, then the log SD of the
-    intercepts if there is a ``group``; those intercepts are integrated out. The blocks cover the
-    columns in order and give the prior of ``mixing @ w - centre``, where ``mixing`` and ``centre``
-    act on the leading, linear, columns and so let a prior be stated in the user's units.
+    The blocks cover the columns in order. With several linear predictors, each sums the columns of its own
+    blocks, and ``offset`` has a row for each. The intercepts of ``group`` are integrated out, which needs a
+    family with one predictor; as a block of indicator columns they suit any.
+
+    For the leading, linear, columns the blocks give the prior of ``prior_map @ w - prior_mean``. That lets a
+    prior be stated in the user's units.
     """
 
     family: Family
-    y: Array
+    response: Response
     design: Array
     offset: Array
     blocks: tuple[Block, ...]
-    mixing: Array
-    centre: Array
+    prior_map: Array
+    prior_mean: Array
     start: Array  # linear weights that fit a constant
-    unit: float
+    effect_scale: float
     group: Array | None = None
+
+    @classmethod
+    def empty(cls, family: Family, response: Response) -> Regression:
+        """The regression with no term yet."""
+        rows, none = len(response), np.empty(0)
+        offset = np.zeros((len(family.predictors), rows) if family.multi_predictor else rows)
+        return cls(family, response, np.empty((rows, 0)), offset, (), np.eye(0), none, none, 1.0)
 
     @property
     def width(self) -> int:
         return self.design.shape[1]
 
     @cached_property
-    def aux_start(self) -> Array:
-        """Rough values of the parameters after ``w``."""
-        start = self.family.start(self.y, self.offset)
-        return start if self.group is None else np.append(start, np.log(self.unit))
+    def layout(self) -> Layout:
+        return Layout(len(self.prior_mean), self.width, self.family.n_aux, self.group is not None)
+
+    @cached_property
+    def scales_start(self) -> Array:
+        """Rough values of the parameters after the weights."""
+        start = self.family.aux_start(self.response, self.offset)
+        return start if self.group is None else np.append(start, np.log(self.effect_scale))
 
     @property
     def spans(self) -> list[slice]:
         """Each block's columns."""
-        ends = np.cumsum([0, *(block.size for block in self.blocks)]).tolist()
-        return [slice(*ends[i : i + 2]) for i in range(len(self.blocks))]
+        return spans(block.size for block in self.blocks)
+
+    @cached_property
+    def predictor_columns(self) -> tuple[Rows, ...]:
+        """Each linear predictor's columns."""
+        if not self.family.multi_predictor:
+            return (slice(None),)
+        owner = np.repeat([block.predictor for block in self.blocks], [block.size for block in self.blocks])
+        return tuple(np.flatnonzero(owner == k) for k in range(len(self.family.predictors)))
 
     def extend(self, values: Array, offset: Array | float, blocks: tuple[Block, ...]) -> Regression:
         """This regression with one more term."""

@@ -4,8 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 from scipy.special import ndtri
+lazy from scipy.stats import qmc
 
 from semireg.util.arrays import Array
+
+_ALTERNATIONS, _MOST_ALTERNATED = 4, 2048  # more draws are even enough without
 
 
 @lru_cache(maxsize=8)
@@ -14,8 +17,6 @@ def normal_draws(count: int, size: int, seed: int) -> Array:
 
     Where there are enough of them, their mean and covariance are made exact.
     """
-    from scipy.stats import qmc
-
     half = (
         ndtri(qmc.Sobol(size, rng=seed).random(count // 2) + 2.0**-31) if size else np.empty((count // 2, 0))
     )
@@ -23,7 +24,7 @@ def normal_draws(count: int, size: int, seed: int) -> Array:
         quantiles = ndtri(0.5 + (np.arange(len(half)) + 0.5) / count)
         # Whitening blurs each column's even spread, which a flow would fit as if it were shape.
         # Alternating the two corrections leaves both nearly exact.
-        for _ in range(4 if count <= 2048 else 0):
+        for _ in range(_ALTERNATIONS if count <= _MOST_ALTERNATED else 0):
             half = _whiten(half)
             half = np.sign(half) * quantiles[np.abs(half).argsort(0).argsort(0)]
         half = _whiten(half)

@@ -6,30 +6,40 @@ import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace, approximate
-from semireg.inference.regression import Block
 from semireg.util.arrays import Array
+
+_SMALL_PRIOR_SHARE = 0.02  # the number of weights that the prior determines
+_LARGE_VARIANCE = 100.0
+_STILL_MOVING = 0.01  # on the link scale
 
 
 def runaway_direction(laplace: Laplace) -> Array | None:
     """A direction of the linear weights along which the likelihood rises for ever, if there is one."""
     regression = laplace.regression
-    size = len(regression.centre)
+    size = regression.layout.n_linear
     if size == 0 or regression.family.least_squares:
         return None
-    linear = slice(size)
+    linear = regression.layout.linear
     # Along such a direction the data say little beside the prior, or nothing; most fits end here.
     covariance = laplace.covariance[linear, linear]
     prior_share = np.trace(covariance @ (laplace.precision - laplace.fit.information)[linear, linear])
-    if prior_share < 0.02 and covariance.diagonal().max() < 100 and laplace.converged:
+    if (
+        prior_share < _SMALL_PRIOR_SHARE
+        and covariance.diagonal().max() < _LARGE_VARIANCE
+        and laplace.converged
+    ):
         return None
+    blocks = zip(regression.blocks, regression.spans, strict=True)
     flat = replace(
         regression,
         design=regression.design[:, linear],
-        blocks=(Block("linear", size, np.inf),),
-        mixing=np.eye(size),
+        blocks=tuple(
+            replace(block, scale=np.inf, learnt=False) for block, span in blocks if span.stop <= size
+        ),
+        prior_map=np.eye(size),
         group=None,
     )
     found = approximate(flat)
     # At a true maximum Newton's steps vanish. Towards infinity each still moves some rows by about 1.
     step = newton.solve(found.precision[linear, linear], found.fit.gradient[linear])
-    return step if np.abs(found.likelihood.design @ step).max() > 0.01 else None
+    return step if np.abs(found.likelihood.design @ step).max() > _STILL_MOVING else None

@@ -6,18 +6,19 @@ that favours the rows where it is large.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from semireg.inference.laplace import Laplace
 from semireg.inference.likelihood import Likelihood, QuadraticApproximation, RowLikelihood
 from semireg.inference.sampling import covariance_root
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Device
 
 ERROR = 0.02  # the sampling SD allowed in the log-likelihood at a typical draw
 FEWEST = 256
 PROBES = 6
+_LARGEST_SHARE = 0.7  # of the units; a larger sample saves too little
+_EVEN_SHARE = 0.1  # of the mean remainder, added to each so that no unit is certain to be left out
 TRUSTED = 15.0  # standard errors beyond a typical draw
 
 
@@ -35,7 +36,7 @@ class SubsampledLikelihood:
         zeros = np.zeros_like(laplace.precision)
         return cls(laplace.likelihood, laplace.mode, QuadraticApproximation(0.0, zeros[0], zeros), zeros)
 
-    def on_device(self, device: Any) -> SubsampledLikelihood:
+    def on_device(self, device: Device) -> SubsampledLikelihood:
         return (
             replace(self, sample=self.sample.on_device(device))
             if isinstance(self.sample, RowLikelihood)
@@ -44,12 +45,12 @@ class SubsampledLikelihood:
 
     def _quadratic(self, theta: Array) -> tuple[Array, Array]:
         shift = theta - self.mode
-        pull, outward = shift @ self.rest.information, shift @ self.information
-        value = self.rest.value + ((self.rest.gradient - pull / 2) * shift).sum(1)
-        # Far out, the sample flattens while the quadratic may rise. A wall keeps optimisers from going there.
+        slope, outward = shift @ self.rest.information, shift @ self.information
+        value = self.rest.value + ((self.rest.gradient - slope / 2) * shift).sum(1)
+        # Far out the sample flattens while the quadratic may rise. A penalty keeps optimisers within reach.
         distance = np.sqrt((outward * shift).sum(1).clip(1))
         beyond = (distance - np.sqrt(len(self.mode)) - TRUSTED).clip(0)
-        return value - beyond**2, self.rest.gradient - pull - (2 * beyond / distance)[:, None] * outward
+        return value - beyond**2, self.rest.gradient - slope - (2 * beyond / distance)[:, None] * outward
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         (value, gradient), (more, more_gradient) = self.sample.evaluate(theta), self._quadratic(theta)
@@ -66,7 +67,7 @@ def subsample(laplace: Laplace, rng: np.random.Generator) -> SubsampledLikelihoo
     size = _remainders(laplace, rng)
     order = np.argsort(size)
     chance = _chances(size[order])
-    if chance.sum() > 0.7 * whole.size:
+    if chance.sum() > _LARGEST_SHARE * whole.size:
         return SubsampledLikelihood.exact(laplace)
     # Systematic sampling in order of size gives the same sample whatever the order of the rows.
     picked = np.diff(np.floor(np.cumsum(chance) + rng.uniform()), prepend=0) > 0
@@ -82,7 +83,7 @@ def _remainders(laplace: Laplace, rng: np.random.Generator) -> Array:
         values = laplace.likelihood.unit_values(laplace.mode + np.outer([1, -1, 0.5, -0.5], shift))
         squares = squares + (values @ np.array([1, -1, -2, 2]) / 1.5) ** 2
     size = np.sqrt(squares / PROBES)
-    return size + 0.1 * size.mean() + 1e-300  # no unit is certain to be left out
+    return size + _EVEN_SHARE * size.mean() + 1e-300
 
 
 def _chances(size: Array) -> Array:

@@ -1,12 +1,13 @@
 """The log posterior in coordinates where it is close to standard normal.
 
-Weights under a learnt SD form a funnel with it. Each such block is turned to the axes of its own
+Weights under a learnt SD form a funnel with it. Each such block is rotated to the axes of its own
 information ``h``, and along each axis the weight is written as its approximate conditional mean plus
 its conditional SD, ``(h + sd^-2)^-1/2``, times a free variable. That is the centred form where the data
 are strong and the non-centred form where they are weak. The Stan program uses the same map.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,26 @@ from semireg.inference.sampling import covariance_root
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.util.arrays import Array
 
+_PRECISION_A_WEIGHT = 1.5  # roughly what each effective parameter adds to the precision of its log SD
+
+
+class _Unpacked(NamedTuple):
+    """The values in the equations of ``Coordinates``; ``v`` is ``shrunk_root @ shrunk``."""
+
+    theta: Array
+    tau: Array
+    r: Array
+    s: Array
+    v: Array
+
 
 @dataclass(frozen=True)
 class Coordinates:
     """A point is (free, shrunk, scales), and maps to parameters ``theta`` and log SDs ``tau``:
 
     ``tau = log_sd + log_sd_spread * scales``
-    ``r = pull * s**2 + s * (shrunk_root @ shrunk)``, with ``s = (strength + exp(-2 tau[owner]))**-0.5``
+    ``r = precision_mean * s**2 + s * (shrunk_root @ shrunk)``
+    ``s = (data_precision + exp(-2 tau[owner]))**-0.5``
     ``theta = origin + free_map @ free + shrunk_map @ r``
     """
 
@@ -31,8 +45,8 @@ class Coordinates:
     free_map: Array
     shrunk_map: Array
     shrunk_root: Array
-    strength: Array
-    pull: Array
+    data_precision: Array
+    precision_mean: Array
     owner: Array
     log_sd: Array
     log_sd_spread: Array
@@ -43,14 +57,18 @@ class Coordinates:
     def size(self) -> int:
         return len(self.origin) + len(self.log_sd)
 
-    def unpack(self, u: Array) -> tuple[Array, Array, Array, Array, Array]:
-        """``theta`` and ``tau``, then the intermediate ``r``, ``s`` and ``shrunk_root @ shrunk``."""
+    def parameters(self, u: Array) -> tuple[Array, Array]:
+        """``theta`` and ``tau`` at the points ``u``, (draws, size)."""
+        found = self.unpack(u)
+        return found.theta, found.tau
+
+    def unpack(self, u: Array) -> _Unpacked:
         free, shrunk, scales = np.split(u, [self.free_map.shape[1], len(self.origin)], axis=1)
         tau = self.log_sd + self.log_sd_spread * scales
-        s = (self.strength + np.exp(-2 * tau[:, self.owner])) ** -0.5
+        s = (self.data_precision + np.exp(-2 * tau[:, self.owner])) ** -0.5
         v = shrunk @ self.shrunk_root.T
-        r = s * (self.pull * s + v)
-        return self.origin + free @ self.free_map.T + r @ self.shrunk_map.T, tau, r, s, v
+        r = s * (self.precision_mean * s + v)
+        return _Unpacked(self.origin + free @ self.free_map.T + r @ self.shrunk_map.T, tau, r, s, v)
 
 
 def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
@@ -64,21 +82,21 @@ def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
     alpha = laplace.sds[learnt][owner] ** -2.0
     precision = np.diag(laplace.precision.diagonal()) if meanfield else laplace.precision
     free_covariance = newton.inverse(precision[np.ix_(free, free)])
-    follow = -free_covariance @ precision[np.ix_(free, shrunk)]
-    marginal = precision[np.ix_(shrunk, shrunk)] + precision[np.ix_(shrunk, free)] @ follow
-    turn = np.eye(len(shrunk))
+    free_on_shrunk = -free_covariance @ precision[np.ix_(free, shrunk)]
+    marginal = precision[np.ix_(shrunk, shrunk)] + precision[np.ix_(shrunk, free)] @ free_on_shrunk
+    rotation = np.eye(len(shrunk))
     for block in range(0 if meanfield else len(learnt)):
         inside = np.ix_(owner == block, owner == block)
         vectors = np.linalg.eigh(marginal[inside])[1]
-        turn[inside] = vectors * np.where(vectors.sum(0) < 0, -1, 1)
-    marginal = turn.T @ marginal @ turn
+        rotation[inside] = vectors * np.where(vectors.sum(0) < 0, -1, 1)
+    marginal = rotation.T @ marginal @ rotation
     total = np.maximum(marginal.diagonal(), alpha)
     free_map, shrunk_map = np.zeros((size, len(free))), np.zeros((size, len(shrunk)))
     free_map[free] = covariance_root(free_covariance)
-    shrunk_map[free], shrunk_map[shrunk] = follow @ turn, turn
+    shrunk_map[free], shrunk_map[shrunk] = free_on_shrunk @ rotation, rotation
     shrunk_root = covariance_root(newton.inverse(marginal / np.sqrt(np.outer(total, total))))
-    r = turn.T @ laplace.mode[shrunk]
-    spread = (1 + 1.5 * laplace.gamma[learnt]) ** -0.5
+    r = rotation.T @ laplace.mode[shrunk]
+    spread = (1 + _PRECISION_A_WEIGHT * laplace.gamma[learnt]) ** -0.5
     return Coordinates(
         laplace.mode - shrunk_map @ r,
         free_map,
@@ -99,11 +117,11 @@ class Target:
 
     def __init__(self, laplace: Laplace, likelihood: SubsampledLikelihood, space: Coordinates) -> None:
         regression = laplace.regression
-        self.likelihood, self.space, self.width = likelihood, space, regression.width
+        self.likelihood, self.space, self.layout = likelihood, space, regression.layout
         fixed = np.array([np.inf if block.learnt else block.scale for block in regression.blocks])
         root, target = weight_prior(regression, fixed)
         self.root, self.target = root[root.any(1)], target[root.any(1)]
-        self.aux_scale = SCALE_PRIOR * regression.unit
+        self.aux_scale = SCALE_PRIOR * regression.effect_scale
         self.constant = (
             weight_prior_constant(regression, fixed)
             + space.log_volume
@@ -113,16 +131,21 @@ class Target:
 
     def evaluate(self, u: Array) -> tuple[Array, Array]:
         """The log density (draws,) and its gradient (draws, coordinates)."""
-        space, width = self.space, self.width
+        space, layout = self.space, self.layout
         theta, tau, r, s, v = space.unpack(u)
         value, by_theta = self.likelihood.evaluate(theta)
-        error = theta[:, :width] @ self.root.T - self.target
-        by_aux, by_tau = half_t(theta[:, width:], self.aux_scale)[1], half_t(tau, space.log_sd_scale)[1]
+        error = theta[:, layout.weights] @ self.root.T - self.target
+        by_aux, by_tau = (
+            half_t(theta[:, layout.scales], self.aux_scale).slope,
+            half_t(tau, space.log_sd_scale).slope,
+        )
         by_theta = by_theta + np.hstack([-error @ self.root, by_aux])
         alpha = np.exp(-2 * tau[:, space.owner])
         by_r = by_theta @ space.shrunk_map - alpha * r
         log_s_by_tau = alpha * s**2
-        by_tau += (log_s_by_tau * (1 + by_r * s * (2 * space.pull * s + v)) + alpha * r**2 - 1) @ self._blocks
+        by_tau += (
+            log_s_by_tau * (1 + by_r * s * (2 * space.precision_mean * s + v)) + alpha * r**2 - 1
+        ) @ self._blocks
         gradient = np.hstack(
             [by_theta @ space.free_map, (by_r * s) @ space.shrunk_root, by_tau * space.log_sd_spread]
         )
@@ -133,12 +156,12 @@ class Target:
         return self.likelihood.values(theta) + self._log_prior(theta, tau, r, s)
 
     def _log_prior(self, theta: Array, tau: Array, r: Array, s: Array) -> Array:
-        error = theta[:, : self.width] @ self.root.T - self.target
+        error = theta[:, self.layout.weights] @ self.root.T - self.target
         inverse_sd = np.exp(-tau[:, self.space.owner])
         return (
             self.constant
             - (error**2).sum(1) / 2
-            + half_t(theta[:, self.width :], self.aux_scale)[0].sum(1)
-            + half_t(tau, self.space.log_sd_scale)[0].sum(1)
+            + half_t(theta[:, self.layout.scales], self.aux_scale).value.sum(1)
+            + half_t(tau, self.space.log_sd_scale).value.sum(1)
             + (np.log(s * inverse_sd) - (r * inverse_sd) ** 2 / 2).sum(1)
         )

@@ -1,23 +1,26 @@
 """A model: terms and a family. It holds no rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from semireg.data.schema import Variable, read_columns
-from semireg.data.source import Source
+from semireg.data.schema import Variable, empty_table, read_columns
+from semireg.data.source import Data, Source
 from semireg.data.table import Table
 from semireg.families import Family
+from semireg.families.response import Response
 from semireg.formula.expression import Expression
+from semireg.inference.layout import Layout
 from semireg.inference.posterior import Posterior
+from semireg.inference.regression import MAX_COLUMNS
 from semireg.model.profile import TableProfile
 from semireg.terms.base import Columns, Term
-from semireg.terms.intercepts import Grouping
+from semireg.terms.intercepts import RandomIntercept
 from semireg.terms.linear import Linear
-from semireg.util.arrays import Array
-from semireg.util.records import Record
+from semireg.util.arrays import Array, Rows, spans
+from semireg.util.records import Record, require
 
 
 @dataclass(frozen=True)
@@ -32,82 +35,96 @@ class Design:
     disagreement: Array
     novelty: Array
 
-    def __getitem__(self, rows: Any) -> Design:
+    def __getitem__(self, rows: Rows) -> Design:
         return Design(self.values[rows], self.offset[rows], self.disagreement[rows], self.novelty[rows])
 
 
 class Model(Record, tag="model"):
-    """``inputs`` names the data columns behind each of ``terms``.
-
-    The posterior's parameters are the linear weights, each term's weights, the logs of the family's
-    parameters and, if there are ``groupings``, the log SD of the first.
-    """
+    """The first of ``terms`` is the linear one. ``layout`` orders the posterior's parameters."""
 
     formula: str
     outcome: Expression
     family: Family
     variables: tuple[Variable, ...]
-    linear: Linear
     terms: tuple[Term, ...]
-    inputs: tuple[tuple[str, ...], ...]
-    groupings: tuple[Grouping, ...]
     profile: TableProfile
+
+    def validate(self) -> None:
+        kinds = {variable.name: variable.kind for variable in self.variables}
+        require(len(kinds) == len(self.variables), "columns")
+        require(all(kinds.get(name) == "number" for name in self.profile.names), "columns")
+        require(self.terms and isinstance(self.terms[0], Linear), "terms")
+        require(self.linear.intercept_absorbed_by == self.family.intercept_absorbed_by, "terms")
+        require(self.layout.n_weights <= MAX_COLUMNS, "weights")
+        for term in self.terms:
+            require(all(kinds.get(name) == "image" for name in term.image_columns), "columns")
+            tabular = [name for expression in term.expressions for name in expression.columns]
+            require(all(kinds.get(name) in ("number", "level") for name in tabular), "columns")
+        # Running a term on no rows tries its arrays' shapes. The caller's functions are not called.
+        for term in self.terms[1:]:
+            if not any(expression.user_functions for expression in term.expressions):
+                require(term.columns(empty_table(self.variables)).values.shape == (0, term.width), "terms")
+
+    @property
+    def linear(self) -> Linear:
+        assert isinstance(self.terms[0], Linear)
+        return self.terms[0]
+
+    @cached_property
+    def groupings(self) -> tuple[RandomIntercept, ...]:
+        return tuple(term for term in self.terms if isinstance(term, RandomIntercept))
 
     @cached_property
     def spans(self) -> list[slice]:
-        """Each of ``terms``' place among the weights."""
-        sizes = [sum(block.size for block in term.blocks) for term in self.terms]
-        ends = np.cumsum([len(self.linear.names), *sizes]).tolist()
-        return [slice(*ends[i : i + 2]) for i in range(len(sizes))]
-
-    @property
-    def width(self) -> int:
-        return self.spans[-1].stop if self.terms else len(self.linear.names)
+        """Each term's place among the weights."""
+        return spans(term.width for term in self.terms)
 
     @cached_property
-    def coefficients(self) -> dict[str, int]:
-        """The linear coefficients that users see, with their places. An ordinal intercept is a cutpoint."""
-        hidden = self.family.name == "ordinal"
-        return {
-            name: j for j, name in enumerate(self.linear.names) if not (hidden and self.linear.constant[j])
-        }
+    def block_spans(self) -> list[slice]:
+        """Each term's place among the blocks."""
+        return spans(len(term.blocks) for term in self.terms)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Its group SD is that of the first grouping."""
+        return Layout(self.linear.width, self.spans[-1].stop, self.family.n_aux, bool(self.groupings))
+
+    def placed_terms(self) -> Iterator[tuple[Term, slice]]:
+        """Each term with its place among the weights."""
+        return zip(self.terms, self.spans, strict=True)
 
     def design(self, table: Table, posterior: Posterior) -> Design:
-        return self.join(self.linear.values(table), [term.columns(table) for term in self.terms], posterior)
+        return self.join([term.columns(table) for term in self.terms], posterior)
 
-    def join(self, linear: Array, parts: list[Columns], posterior: Posterior) -> Design:
-        offset, variance, novelty = np.zeros((3, len(linear)))
+    def join(self, parts: list[Columns], posterior: Posterior) -> Design:
+        """The design, given each term's columns."""
+        offset, variance, novelty = np.zeros((3, len(parts[0].values)))
         for part, span in zip(parts, self.spans, strict=True):
             offset += part.offset
-            variance += disagreement(part, posterior.mean[span]) ** 2
-            novelty = novelty if part.novelty is None else np.maximum(novelty, part.novelty)
-        values = np.hstack([linear, *(part.values for part in parts)]) if parts else linear
+            if part.members is not None:
+                variance += part.disagreement(posterior.mean[span]) ** 2
+            if part.novelty is not None:
+                novelty = np.maximum(novelty, part.novelty)
+        values = np.hstack([part.values for part in parts]) if len(parts) > 1 else parts[0].values
         return Design(values, offset, np.sqrt(variance), novelty)
 
     def aux(self, parameters: Array) -> Array:
         """The family's part of (draws, parameters), as (auxiliary, draws)."""
-        return parameters[:, self.width : parameters.shape[1] - bool(self.groupings)].T
+        return parameters[:, self.layout.aux].T
 
     def group_sds(self, parameters: Array, block_sds: Array) -> Array:
         """Each random intercept's SD, (groupings, draws). All but the first are the last blocks'."""
         crossed = block_sds[:, block_sds.shape[1] - len(self.groupings[1:]) :].T
-        first = np.exp(parameters[:, -1:].T)[: len(self.groupings)]
+        first = np.exp(parameters[:, self.layout.group_sd].T)
         return np.vstack([first, np.broadcast_to(crossed, (len(crossed), len(parameters)))])
 
-    def read_outcome(self, data: Any) -> Array:
-        """The outcome in ``data`` as the family codes it, with NaN where it is missing."""
+    def read_outcome(self, data: Data) -> tuple[Array, Response | None]:
+        """Which rows of ``data`` have an outcome, and those outcomes as the family codes them."""
         table = read_columns(Source(data), self.outcome.outcome_roles)
-        known, y = table.complete(), np.full(table.size, np.nan)
-        if known.any():
-            y[known] = self.family.encode(outcome_table(self.outcome, table.take(known)), self.outcome.label)
-        return y
-
-
-def disagreement(part: Columns, weights: Array) -> Array:
-    """The SD of a term's effect among its ensemble's members."""
-    if part.members is None or len(part.members) < 2:
-        return np.zeros(len(part.values))
-    return (part.member_offsets + part.members @ weights).std(0, ddof=1)
+        known = table.complete()
+        if not known.any():
+            return known, None
+        return known, self.family.encode(outcome_table(self.outcome, table.take(known)), self.outcome.label)
 
 
 def outcome_table(outcome: Expression, table: Table) -> Table:

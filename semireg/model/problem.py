@@ -1,36 +1,43 @@
 """Everything about a fit that can be read and checked before any long work."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from semireg.data.rows import FEW_GROUPS, Sample, check_groups, choose_rows, dropped_rows
 from semireg.data.source import Source
-from semireg.data.table import Table
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError
 from semireg.families import Family
+from semireg.families.response import Response
 from semireg.formula.expression import Expression
 from semireg.formula.parser import Formula
 from semireg.model.model import outcome_table
-from semireg.terms.intercepts import Intercepts, group_levels, nested
-from semireg.terms.linear import Linear, learn_linear
+from semireg.terms import TERMS, Learner
+from semireg.terms.group_effects import group_levels
+from semireg.terms.intercepts import InterceptsLearner, nested
+from semireg.terms.linear_learner import LinearLearner
 from semireg.util.arrays import Array
+from semireg.util.notices import Notice
 
 
 @dataclass(frozen=True)
 class Problem:
-    """``design`` holds the linear terms' columns, and ``clusters`` each row's unit for robust intervals."""
+    """``learners`` are in the order in which they learn, and ``intercepts`` is the one for random intercepts.
 
+    ``clusters`` has each row's unit for robust intervals, by the column ``clustered_by``.
+    """
+
+    formula: Formula
     sample: Sample
     outcome: Expression
     family: Family
-    y: Array
-    linear: Linear
-    design: Array
-    intercepts: Intercepts
+    response: Response
+    learners: tuple[Learner, ...]
+    intercepts: InterceptsLearner
+    clustered_by: str | None
     clusters: Array | None
 
     @property
-    def splits(self) -> Array | None:
+    def split_groups(self) -> Array | None:
         """Codes of the rows that no split may separate."""
         return self.intercepts.for_splits() if self.clusters is None else self.clusters
 
@@ -39,15 +46,16 @@ class Problem:
         return 0 if self.clusters is None else int(self.clusters.max() + 1)
 
     @property
-    def warnings(self) -> tuple[str, ...]:
+    def notices(self) -> tuple[Notice, ...]:
         sample, found = self.sample, []
         if sample.dropped:
             found.append(dropped_rows(sample.table.size, sample.total, sample.dropped))
         if 0 < self.cluster_count < FEW_GROUPS:
-            found.append(
+            text = (
                 f"cluster-robust intervals from only {self.cluster_count} groups are rough. "
                 "Prefer a random intercept, (1 | group)."
             )
+            found.append(Notice("few_groups", text))
         return tuple(found)
 
 
@@ -59,27 +67,29 @@ def read_sample(formula: Formula, source: Source, groups: str | None, missing: s
 
 
 def read_problem(
-    formula: Formula, source: Source, kind: type[Family], event: Any, groups: str | None, missing: str
+    formula: Formula, source: Source, kind: type[Family], event: object, groups: str | None, missing: str
 ) -> Problem:
     sample = read_sample(formula, source, groups, missing)
     table, outcome = sample.table, formula.outcome.freeze(sample.table)
     observed = outcome_table(outcome, table)
-    if getattr(observed.columns[outcome.label], "ndim", 1) > 1:
+    values = observed.columns[outcome.label]
+    if not isinstance(values, Levels) and values.ndim > 1:
         raise SemiregError(f"the outcome {outcome.label} must be one column.")
     family = kind.learn(observed, outcome.label, event)
-    y = family.encode(observed, outcome.label)
-    intercepts = Intercepts.read(formula.calls_to("|"), table)
+    response = family.encode(observed, outcome.label)
+    learners = _prepare_terms(formula, table, family)
+    intercepts = next((one for one in learners if isinstance(one, InterceptsLearner)), InterceptsLearner())
     clusters = None if groups is None else _clusters(table, groups, intercepts)
-    # An ordinal model needs its first cutpoint, and smooths and networks are centred.
-    terms = ((), *filter(None, formula.linear)) if family.name == "ordinal" else formula.linear
-    centred = len(formula.calls) > len(formula.calls_to("|", "offset"))
-    linear, design = learn_linear(terms, table, needs_constant=centred)
-    if not linear.names:
-        raise SemiregError("the formula has no coefficient to estimate. Add a term or the intercept.")
-    return Problem(sample, outcome, family, y, linear, design, intercepts, clusters)
+    return Problem(formula, sample, outcome, family, response, learners, intercepts, groups, clusters)
 
 
-def _clusters(table: Table, groups: str, intercepts: Intercepts) -> Array:
+def _prepare_terms(formula: Formula, table: Table, family: Family) -> tuple[Learner, ...]:
+    names = dict.fromkeys([LinearLearner.name, *(call.function for call in formula.calls)])
+    kinds = sorted(map(TERMS.choose, names), key=lambda kind: kind.stage)
+    return tuple(learner for kind in kinds for learner in kind.prepare(formula, table, family))
+
+
+def _clusters(table: Table, groups: str, intercepts: InterceptsLearner) -> Array:
     clusters, integrated = group_levels(table, (groups,)).codes, intercepts.integrated
     if clusters.max() == 0:
         raise SemiregError(
@@ -90,6 +100,6 @@ def _clusters(table: Table, groups: str, intercepts: Intercepts) -> Array:
     if nested(clusters, integrated):
         return integrated
     raise SemiregError(
-        f"groups={groups!r} cuts across (1 | {intercepts.groupings[0].name}), so neither gives "
+        f"groups={groups!r} cuts across {intercepts.terms[0].label}, so neither gives "
         f"independent clusters. Write (1 | {groups}) in the formula instead."
     )

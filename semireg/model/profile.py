@@ -6,10 +6,13 @@ from semireg.data.schema import Variable
 from semireg.data.table import Table
 from semireg.inference.sampling import matrix_power
 from semireg.util.arrays import Array
-from semireg.util.records import Record
+from semireg.util.records import Record, has_shape, require
 
 FLAGGED = 0.005  # the share of ordinary rows
 FAR = 8.0  # this many SDs out in one column is always flagged
+_NEAREST_FLAG = 3.0  # a Mahalanobis distance; nothing nearer is flagged
+_MOST_ROWS = 50_000
+_RIDGE = 1e-3  # on the correlations, which may be singular
 
 
 class TableProfile(Record, tag="table_profile"):
@@ -22,18 +25,23 @@ class TableProfile(Record, tag="table_profile"):
 
     @classmethod
     def learn(cls, table: Table, variables: tuple[Variable, ...]) -> TableProfile:
-        sample = table.take(slice(None, None, 1 + table.size // 50_000))
+        sample = table.take(slice(None, None, 1 + table.size // _MOST_ROWS))
         numeric = (v.name for v in variables if v.kind == "number")
         # The rarer value of a two-valued column is not unusual, however rare.
         names = tuple(n for n in numeric if ((x := sample.raw(n)) != x.min()).sum() > (x == x.max()).sum())
         values = _matrix(sample, names)
         count, means, sds = len(values), values.mean(0), values.std(0)
         values = (values - means) / sds
-        whitening = matrix_power(values.T @ values / count + 1e-3 * np.eye(len(names)), -0.5)
+        whitening = matrix_power(values.T @ values / count + _RIDGE * np.eye(len(names)), -0.5)
         square = ((values @ whitening) ** 2).sum(1)
         held_out = count * square / (count - 1 - square).clip(1e-9)  # each row's distance from all the others
         cut = np.sqrt(np.quantile(held_out, 1 - FLAGGED, method="higher"))
-        return cls(names, means, sds, whitening / max(cut, 3.0))
+        return cls(names, means, sds, whitening / max(cut, _NEAREST_FLAG))
+
+    def validate(self) -> None:
+        count = len(self.names)
+        moments = has_shape(self.means, count) and has_shape(self.sds, count)
+        require(moments and has_shape(self.whitening, count, count), "moments")
 
     def score(self, table: Table) -> Array:
         values = (_matrix(table, self.names) - self.means) / self.sds

@@ -1,22 +1,31 @@
-"""What a fit knows about how it was made."""
+"""What a fit consists of: the model, its posterior, and how they were made."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import pandas as pd
 
+from semireg.families.response import Response
 from semireg.inference.posterior import Posterior
-from semireg.inference.regression import Block
+from semireg.inference.regression import MAX_COLUMNS, Block
 from semireg.model.model import Design, Model
-from semireg.terms.intercepts import GroupEffects
+from semireg.terms.base import Term
+from semireg.terms.group_effects import GroupEffects
 from semireg.util.arrays import Array
-from semireg.util.records import Record
+from semireg.util.notices import Notice
+from semireg.util.records import Record, has_shape, require
 
 
 class Details(Record, tag="details"):
-    """``gamma`` has an entry for each of the regression's ``blocks``."""
+    """``gamma`` has an entry for each of the regression's ``blocks``: the terms', then any of indicators.
+
+    ``samples_scales`` is the method's, and ``ard`` says whether it gave each input a precision of its own.
+    """
 
     method: str
     title: str
+    samples_scales: bool
+    ard: bool
     priors: str
     nobs: int
     total: int
@@ -26,10 +35,15 @@ class Details(Record, tag="details"):
     clusters: int
     converged: bool
     diagnostics: dict[str, float]
-    warnings: tuple[str, ...]
+    notices: tuple[Notice, ...]
     blocks: tuple[Block, ...]
     gamma: Array
     sampler: dict[str, Array]
+
+    def validate(self) -> None:
+        require(self.nobs > 1, "rows")
+        require(has_shape(self.gamma, len(self.blocks)), "blocks")
+        require(sum(block.size for block in self.blocks) <= 2 * MAX_COLUMNS, "blocks")
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class TrainingRows:
     """The rows used. They stay in memory for ``fittedvalues``, and are never saved."""
 
     index: pd.Index
-    y: Array
+    response: Response
     design: Design
     group_codes: Array | None
 
@@ -49,3 +63,22 @@ class FitState(Record, tag="fit"):
     posterior: Posterior
     details: Details
     group_effects: GroupEffects | None
+
+    def validate(self) -> None:
+        model, posterior, blocks = self.model, self.posterior, self.details.blocks
+        require(len(posterior.mean) == model.layout.size, "weights")
+        require(posterior.block_sds.shape[1] == len(blocks), "prior scales")
+        sizes = [block.size for term in model.terms for block in term.blocks]
+        require([block.size for block in blocks[: len(sizes)]] == sizes, "blocks")
+        require(len(blocks) >= len(sizes) + len(model.groupings[1:]), "blocks")
+        if effects := self.group_effects:
+            require(
+                [len(labels) for labels in effects.labels] == [g.count for g in model.groupings], "groups"
+            )
+            require(effects.slope.shape[1] == model.layout.size + len(effects.crossed_mean), "groups")
+            require(len(effects.crossed_draws) == len(posterior.draws), "groups")
+
+    def terms_with_gamma(self) -> Iterator[tuple[Term, Array]]:
+        """Each term, with the effective number of parameters in each of its blocks."""
+        for term, blocks in zip(self.model.terms, self.model.block_spans, strict=True):
+            yield term, self.details.gamma[blocks]

@@ -1,11 +1,16 @@
 """The ``plot_*`` methods of a ``Fit``."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from numpy.typing import ArrayLike
+lazy from matplotlib.axes import Axes
+
+from semireg.data.source import Data
 from semireg.evaluation import held_out
 from semireg.model.state import FitState
 from semireg.plots import networks, parameters, performance, terms
+from semireg.plots.canvas import AxesArray, Panels
+from semireg.results.coefficients import Per
 
 
 class Plots:
@@ -16,7 +21,7 @@ class Plots:
 
     _state: FitState
 
-    def plot_forest(self, per: Any = None, alpha: float = 0.05, ax: Any = None) -> Any:
+    def plot_forest(self, per: Per = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Odds ratios or rate ratios with their intervals; coefficients for a Gaussian outcome.
 
         ``per`` is as in ``odds_ratios``.
@@ -24,12 +29,12 @@ class Plots:
         return parameters.forest(self._state, per, alpha, ax)
 
     def plot_posterior(
-        self, names: str | Sequence[str] | None = None, label: str | None = None, ax: Any = None
-    ) -> Any:
+        self, names: str | Sequence[str] | None = None, label: str | None = None, ax: Panels | None = None
+    ) -> Axes | AxesArray:
         """The density of each named column of ``draws()``, by default all. One name gives one Axes."""
         return parameters.posterior(self._state, names, label, ax)
 
-    def plot_relevance(self, ax: Any = None) -> Any:
+    def plot_relevance(self, ax: Axes | None = None) -> Axes:
         """After ``evidence_ard``: each input's relevance."""
         return parameters.relevance(self._state, ax)
 
@@ -37,43 +42,43 @@ class Plots:
         self,
         column: str,
         reference: float | None = None,
-        at: Mapping[str, Any] | None = None,
+        at: Mapping[str, object] | None = None,
         alpha: float = 0.05,
         ratio: bool = True,
         label: str | None = None,
-        ax: Any = None,
-    ) -> Any:
+        ax: Axes | None = None,
+    ) -> Axes:
         """What ``curve()`` gives, with its band. ``ratio=False`` shows the link scale."""
         return terms.curve(self._state, column, reference, at, ratio, alpha, label, ax)
 
-    def plot_effects(self, alpha: float = 0.05, ax: Any = None) -> Any:
+    def plot_effects(self, alpha: float = 0.05, ax: Panels | None = None) -> AxesArray:
         """Each numeric predictor's partial effect on the link scale, measured from its training mean."""
         return terms.partial_effects(self._state, alpha, ax)
 
-    def plot_contributions(self, data: Any, alpha: float = 0.05, ax: Any = None) -> Any:
+    def plot_contributions(self, data: Data, alpha: float = 0.05, ax: Panels | None = None) -> AxesArray:
         """For a few rows: what each term adds on the link scale, and the whole, with intervals."""
         return terms.contributions(self._state, data, alpha, ax)
 
-    def plot_uncertainty(self, data: Any, ax: Any = None) -> Any:
+    def plot_uncertainty(self, data: Data | Mapping[str, Data], ax: Panels | None = None) -> AxesArray:
         """Each term's interquartile range on the link scale, a dot a row. ``data`` may be named frames."""
         return terms.uncertainty(self._state, data, ax)
 
-    def plot_novelty(self, data: Any, ax: Any = None) -> Any:
+    def plot_novelty(self, data: Data | Mapping[str, Data], ax: Axes | None = None) -> Axes:
         """The scores of ``novelty()``, a dot a row. ``data`` may be a dict of named frames."""
         return terms.novelty_scores(self._state, data, ax)
 
-    def plot_roc(self, data: Any, label: str | None = None, ax: Any = None) -> Any:
+    def plot_roc(self, data: Data, label: str | None = None, ax: Axes | None = None) -> Axes:
         """The ROC curve on ``data``, with its AUC."""
         return performance.roc(held_out.read([self._state], data)[0][0], label, ax)
 
     def plot_calibration(
         self,
-        data: Any,
+        data: Data,
         groups: str | None = None,
         alpha: float = 0.05,
         label: str | None = None,
-        ax: Any = None,
-    ) -> Any:
+        ax: Axes | None = None,
+    ) -> Axes:
         """Observed against predicted, as a smooth curve with a band, which ``groups`` makes cluster-robust.
 
         The ticks along the top are the percentiles of the predictions.
@@ -82,15 +87,19 @@ class Plots:
         return performance.calibration(rows, codes, label, alpha, ax)
 
     def plot_decision(
-        self, data: Any, thresholds: Any = None, label: str | None = None, ax: Any = None
-    ) -> Any:
+        self,
+        data: Data,
+        thresholds: ArrayLike | None = None,
+        label: str | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
         """Net benefit at each of the risks ``thresholds``, beside treating all and treating none."""
         return performance.decision(held_out.read([self._state], data)[0][0], thresholds, label, ax)
 
-    def plot_history(self, column: str | None = None, ax: Any = None) -> Any:
+    def plot_history(self, column: str | None = None, ax: Axes | None = None) -> Axes:
         """Each network's loss by epoch. ``column`` chooses among several ``cnn()`` terms."""
         return networks.history(self._state, column, ax)
 
-    def plot_saliency(self, data: Any, column: str | None = None, ax: Any = None) -> Any:
+    def plot_saliency(self, data: Data, column: str | None = None, ax: Panels | None = None) -> AxesArray:
         """Each row's image beside a map of how strongly each pixel moves its term. The Axes are (rows, 2)."""
         return networks.saliency(self._state, data, column, ax)

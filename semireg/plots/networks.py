@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+lazy from matplotlib.axes import Axes
 
 from semireg.data.schema import read_new
+from semireg.data.source import Data
 from semireg.errors import SemiregError, check_choice
 from semireg.model.state import FitState
 from semireg.plots import canvas
+from semireg.plots.canvas import AxesArray, Panels
 from semireg.terms.cnn import CNN
 
 MOST_IMAGES = 24
@@ -15,9 +18,7 @@ MOST_IMAGES = 24
 
 def _term(state: FitState, column: str | None) -> tuple[CNN, slice]:
     model = state.model
-    found = {
-        t.column: (t, span) for t, span in zip(model.terms, model.spans, strict=True) if isinstance(t, CNN)
-    }
+    found = {t.column: (t, span) for t, span in model.placed_terms() if isinstance(t, CNN)}
     if not found:
         raise SemiregError("this plot is for a cnn() term, and the model has none.")
     column = next(iter(found)) if column is None and len(found) == 1 else column
@@ -25,18 +26,18 @@ def _term(state: FitState, column: str | None) -> tuple[CNN, slice]:
     return found[str(column)]
 
 
-def history(state: FitState, column: str | None, ax: Any) -> Any:
+def history(state: FitState, column: str | None, ax: Axes | None) -> Axes:
     curves = _term(state, column)[0].history
     ax = canvas.axes(ax)
     for turn, (key, label) in enumerate({"training": "Training rows", "validation": "Held-out rows"}.items()):
         losses = curves[key].T
-        style = {
+        style: dict[str, Any] = {
             "color": canvas.COLOURS[turn],
             "linestyle": canvas.LINES[turn],
             "linewidth": 1.1,
             "alpha": 0.8,
         }
-        lines = ax.plot(np.arange(1, len(losses) + 1), losses, marker="." * (len(losses) < 3), **style)
+        lines = ax.plot(np.arange(1, len(losses) + 1), losses, marker="." if len(losses) < 3 else "", **style)
         lines[0].set_label(label)
     ax.set(xlabel="Epoch", ylabel="Loss of each network")
     canvas.whole_numbers(ax.xaxis)
@@ -44,7 +45,7 @@ def history(state: FitState, column: str | None, ax: Any) -> Any:
     return ax
 
 
-def saliency(state: FitState, data: Any, column: str | None, ax: Any) -> Any:
+def saliency(state: FitState, data: Data, column: str | None, ax: Panels | None) -> AxesArray:
     term, span = _term(state, column)
     table = read_new(tuple(v for v in state.model.variables if v.name == term.column), data)
     if not (1 <= table.size <= MOST_IMAGES and table.complete().all()):

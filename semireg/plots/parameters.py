@@ -1,17 +1,23 @@
 """Plots of what a fit learnt: a forest of ratios, posterior densities and relevance."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+lazy from matplotlib.axes import Axes
+lazy from scipy.stats import gaussian_kde
 
 from semireg.errors import SemiregError, check_choice
 from semireg.model.state import FitState
 from semireg.plots import canvas
+from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import coefficients
+from semireg.results.coefficients import Per
+
+_BANDWIDTH = 0.22  # of a posterior's density, in SDs
 
 
-def forest(state: FitState, per: Any, alpha: float, ax: Any) -> Any:
+def forest(state: FitState, per: Per, alpha: float, ax: Axes | None) -> Axes:
     ratio, linear = state.model.family.ratio, state.model.linear
     if ratio:
         table = coefficients.ratios(state, ratio, alpha, per, "eti")
@@ -19,7 +25,7 @@ def forest(state: FitState, per: Any, alpha: float, ax: Any) -> Any:
         raise SemiregError("per= sets the unit of a ratio, and this family has none. Rescale the column.")
     else:
         table = coefficients.estimates(state, coefficients.limits(alpha)).drop(columns="sd")
-        table = table[~linear.constant[list(state.model.coefficients.values())]]
+        table = table[~linear.constant[list(state.model.linear.coefficients.values())]]
     if table.empty:
         raise SemiregError(
             "this model has no linear coefficient to show. See plot_curve() or plot_effects()."
@@ -55,27 +61,27 @@ def _number(value: float, decimals: int) -> str:
     return (f"{value:.{decimals}f}" if plain else f"{value:.2g}").replace("-", "\N{MINUS SIGN}")
 
 
-def _with_unit(state: FitState, name: str, per: Any) -> str:
-    owner = state.model.linear.owners[state.model.coefficients[name]]
-    unit = per.get(name) if hasattr(per, "get") else per
-    if unit is None or (unit == "sd" and all(factor.levels for factor in owner.factors)):
+def _with_unit(state: FitState, name: str, per: Per) -> str:
+    owner = state.model.linear.owners[state.model.linear.coefficients[name]]
+    unit = per.get(name) if isinstance(per, Mapping) else per
+    if unit is None or (unit == "sd" and owner.is_categorical):
         return name
     return f"{name} (per {'SD' if unit == 'sd' else format(unit, 'g')})"
 
 
-def posterior(state: FitState, names: Any, label: str | None, ax: Any) -> Any:
-    from scipy.stats import gaussian_kde
-
+def posterior(
+    state: FitState, names: str | Sequence[str] | None, label: str | None, ax: Panels | None
+) -> Axes | AxesArray:
     draws = pd.concat([coefficients.coefficient_draws(state), coefficients.scale_draws(state)], axis=1)
     one = isinstance(names, str)
     if names is None and ax is not None:  # an overlay follows the panels that are there
         shown = {item.get_xlabel(): item for item in canvas.panels(ax, np.size(ax), 0, 0)}
         if shared := [name for name in draws if canvas.text(name) in shown]:
             names, ax = shared, [shown[canvas.text(name)] for name in shared]
-    names = [names] if one else list(draws if names is None else names)
+    names = [names] if isinstance(names, str) else list(draws if names is None else names)
     for name in names or [None]:
         check_choice("a parameter's name", name, list(draws))
-    pruned = dict(zip(state.model.coefficients, coefficients.pruned(state), strict=True))
+    pruned = dict(zip(state.model.linear.coefficients, coefficients.pruned(state), strict=True))
     grid = canvas.panels(ax, len(names), *((5.0, 3.4) if len(names) == 1 else (3.0, 2.3)))
     for panel, name in zip(grid, names, strict=True):
         values, shown_as = draws[name].to_numpy(), label or state.details.method
@@ -93,8 +99,8 @@ def posterior(state: FitState, names: Any, label: str | None, ax: Any) -> Any:
         else:
             x = np.linspace(np.quantile(values, 0.0005), np.quantile(values, 0.9995), 200)
             # Smoothing adds variance; shrinking the draws first keeps the width that the summary reports.
-            shrunk = values.mean() + (values - values.mean()) / np.hypot(1, 0.22)
-            canvas.series(panel, x, gaussian_kde(shrunk, 0.22)(x), shown_as)
+            shrunk = values.mean() + (values - values.mean()) / np.hypot(1, _BANDWIDTH)
+            canvas.series(panel, x, gaussian_kde(shrunk, _BANDWIDTH)(x), shown_as)
         panel.set(xlabel=canvas.text(name), yticks=[], ylim=(0, 1.1 * (panel.dataLim.y1 or 1)))
         panel.locator_params(axis="x", nbins=5)
         panel.spines["left"].set_visible(False)
@@ -103,7 +109,7 @@ def posterior(state: FitState, names: Any, label: str | None, ax: Any) -> Any:
     return grid[0] if one else grid
 
 
-def relevance(state: FitState, ax: Any) -> Any:
+def relevance(state: FitState, ax: Axes | None) -> Axes:
     table = coefficients.relevance(state)
     if table.empty:
         raise SemiregError("this model has no input with a relevance.")

@@ -1,8 +1,8 @@
 """ROC, calibration and decision curves."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
+lazy from matplotlib.axes import Axes
 
 from semireg.errors import SemiregError
 from semireg.evaluation.held_out import HeldOut, needs_binary
@@ -18,7 +18,7 @@ def _check(rows: HeldOut, what: str) -> None:
         raise SemiregError(f"{what} needs rows with and without the event, and these have only one kind.")
 
 
-def roc(rows: HeldOut, label: str | None, ax: Any) -> Any:
+def roc(rows: HeldOut, label: str | None, ax: Axes | None) -> Axes:
     _check(rows, "a ROC curve")
     ranks = tied_ranks(rows.mean[:, 0])
     false, true = (np.append(0, np.bincount(ranks, w)[::-1].cumsum()) / w.sum() for w in (1 - rows.y, rows.y))
@@ -33,12 +33,10 @@ def roc(rows: HeldOut, label: str | None, ax: Any) -> Any:
     return ax
 
 
-def calibration(rows: HeldOut, groups: Array | None, label: str | None, alpha: float, ax: Any) -> Any:
-    if rows.family.name == "ordinal":
-        raise SemiregError(
-            "a calibration curve needs one predicted mean, and an ordinal model has one a class."
-        )
-    mean, binary = rows.mean[:, 0], rows.family.name == "bernoulli"
+def calibration(
+    rows: HeldOut, groups: Array | None, label: str | None, alpha: float, ax: Axes | None
+) -> Axes:
+    mean, binary = rows.expected, rows.family.predicts_risk
     x, observed, lower, upper = calibration_curve(rows, groups, alpha)
     ax = canvas.axes(ax, 4.4, 4.2)
     number = canvas.drawn(ax)
@@ -60,7 +58,7 @@ def calibration(rows: HeldOut, groups: Array | None, label: str | None, alpha: f
     return ax
 
 
-def decision(rows: HeldOut, thresholds: Any, label: str | None, ax: Any) -> Any:
+def decision(rows: HeldOut, thresholds: ArrayLike | None, label: str | None, ax: Axes | None) -> Axes:
     _check(rows, "a decision curve")
     risk, prevalence = rows.mean[:, 0], rows.y.mean()
     if thresholds is None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from semireg.errors import check_choice
 from semireg.plots import canvas
@@ -10,7 +11,7 @@ from semireg.plots import canvas
 _NAMES = {"auc": "AUC", "cross_entropy": "cross-entropy"}
 
 
-def selection_scores(scores: pd.DataFrame, score: str | None, ax: Any) -> Any:
+def selection_scores(scores: pd.DataFrame, score: str | None, ax: Axes | None) -> Axes:
     """The first row of ``scores`` is the model chosen."""
     available = [name for name in _NAMES if name in scores]
     score = available[0] if score is None else score
@@ -20,9 +21,9 @@ def selection_scores(scores: pd.DataFrame, score: str | None, ax: Any) -> Any:
     lines = ordered.groupby(["hidden", "ranked_with"], sort=False)
     for turn, ((hidden, ranked_with), rows) in enumerate(lines):
         label = f"{hidden}, ranked again" if ranked_with < scores["ranked_with"].max() else str(hidden)
-        marks = {"marker": canvas.MARKERS[turn % 7], "markersize": 4, "linewidth": 1.2}
+        marks: dict[str, Any] = {"marker": canvas.MARKERS[turn % 7], "markersize": 4, "linewidth": 1.2}
         canvas.series(ax, rows["size"], rows[score], label if hidden else "0 (perceptron)", **marks)
-    ring = {"markersize": 12, "markerfacecolor": "none", "color": "black", "label": "chosen"}
+    ring: dict[str, Any] = {"markersize": 12, "markerfacecolor": "none", "color": "black", "label": "chosen"}
     ax.plot(scores["size"].iloc[0], scores[score].iloc[0], "o", **ring)
     ax.set(xlabel="Inputs", ylabel=f"Mean validation {_NAMES[score]} (optimistic)")
     canvas.whole_numbers(ax.xaxis)

@@ -5,27 +5,31 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+lazy from matplotlib import ticker
+lazy from matplotlib.axes import Axes
 
 from semireg.data.schema import read_new
+from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
 from semireg.model.state import FitState
 from semireg.plots import canvas
+from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import effects, novelty, prediction
+from semireg.util.arrays import Array
 
 MOST_ROWS = 30
-_SCALES = {"logit": "log odds", "log": "log rate", "identity": "mean"}
 
 
 def curve(
     state: FitState,
     column: str,
     reference: float | None,
-    at: Mapping[str, Any] | None,
+    at: Mapping[str, object] | None,
     ratio: bool,
     alpha: float,
     label: str | None,
-    ax: Any,
-) -> Any:
+    ax: Axes | None,
+) -> Axes:
     check_flag("ratio", ratio)
     table, family = effects.curve(state, column, reference, None, at, alpha), state.model.family
     name, origin = family.ratio if ratio else None, table.attrs["reference"]
@@ -44,7 +48,7 @@ def curve(
     ax.margins(x=0)
     if name:
         canvas.log_scale(ax, "y")
-    what = name.replace("_", " ").capitalize() if name else f"Change in {_SCALES[family.link]}"
+    what = name.replace("_", " ").capitalize() if name else f"Change in {family.link.scale}"
     held = [
         f"{key} = {value if isinstance(value, str) else format(value, '.3g')}"
         for key, value in settings.drop(columns=varying).iloc[0].items()
@@ -56,7 +60,7 @@ def curve(
     return ax
 
 
-def partial_effects(state: FitState, alpha: float, ax: Any) -> Any:
+def partial_effects(state: FitState, alpha: float, ax: Panels | None) -> AxesArray:
     columns = [v.name for v in state.model.variables if v.kind == "number" and v.high > v.low]
     if not columns:
         raise SemiregError("this model has no numeric predictor. See plot_forest().")
@@ -64,11 +68,11 @@ def partial_effects(state: FitState, alpha: float, ax: Any) -> Any:
     for panel, column in zip(grid, columns, strict=True):
         curve(state, column, None, None, False, alpha, None, panel)
         first = ax is not None or panel.get_subplotspec().is_first_col()
-        panel.set_ylabel(f"Change in {_SCALES[state.model.family.link]}" if first else "")
+        panel.set_ylabel(f"Change in {state.model.family.link.scale}" if first else "")
     return grid
 
 
-def contributions(state: FitState, data: Any, alpha: float, ax: Any) -> Any:
+def contributions(state: FitState, data: Data, alpha: float, ax: Panels | None) -> AxesArray:
     count = read_new(state.model.variables, data).size
     if not 1 <= count <= MOST_ROWS:
         raise SemiregError(
@@ -83,12 +87,12 @@ def contributions(state: FitState, data: Any, alpha: float, ax: Any) -> Any:
         panel.hlines(rows, part["lower"], part["upper"], color=line.get_color(), linewidth=1.6)
         panel.axvline(0, **canvas.GUIDE)
         panel.set_title(_short(term), fontsize="medium")
-        panel.set_xlabel(f"{_SCALES[state.model.family.link].capitalize()} ({canvas.level(alpha)})")
+        panel.set_xlabel(f"{state.model.family.link.scale.capitalize()} ({canvas.level(alpha)})")
         canvas.rows_down(panel, table.index)
     return grid
 
 
-def uncertainty(state: FitState, data: Any, ax: Any) -> Any:
+def uncertainty(state: FitState, data: Data | Mapping[str, Data], ax: Panels | None) -> AxesArray:
     sets = _named_sets(data)
     tables = {name: _by_term(state, rows, 0.5) for name, rows in sets.items()}
     terms = next(iter(tables.values())).columns.unique(0)
@@ -98,11 +102,11 @@ def uncertainty(state: FitState, data: Any, ax: Any) -> Any:
         panel.set_title(_short(term), fontsize="medium")
     for panel in grid:
         panel.set_ylim(0, 1.05 * max(item.dataLim.y1 for item in grid) or 1)
-    grid[0].set_ylabel(f"Interquartile range ({_SCALES[state.model.family.link]})")
+    grid[0].set_ylabel(f"Interquartile range ({state.model.family.link.scale})")
     return grid
 
 
-def novelty_scores(state: FitState, data: Any, ax: Any) -> Any:
+def novelty_scores(state: FitState, data: Data | Mapping[str, Data], ax: Axes | None) -> Axes:
     scores = {}
     for name, rows in _named_sets(data).items():
         batches = prediction.batches(state, read_new(state.model.variables, rows))
@@ -113,15 +117,13 @@ def novelty_scores(state: FitState, data: Any, ax: Any) -> Any:
     ax.axhline(1, **canvas.GUIDE | {"color": "black", "linestyle": "--", "zorder": 3})
     top = max(ax.dataLim.y1, 1.0)
     if top > 5:  # linear among ordinary rows, so that one far row does not flatten them
-        from matplotlib import ticker
-
         ax.set_yscale("symlog", linthresh=1)
         ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     ax.set(ylabel="Novelty (flagged above 1)", ylim=(0, 1.15 * top))
     return ax
 
 
-def _by_term(state: FitState, data: Any, alpha: float) -> pd.DataFrame:
+def _by_term(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
     """Each term but the intercept, and the whole link scale."""
     table = effects.effects(state, data, alpha).drop(columns="Intercept", level=0, errors="ignore")
     rows, request = (
@@ -136,7 +138,7 @@ def _by_term(state: FitState, data: Any, alpha: float) -> pd.DataFrame:
     return table
 
 
-def _named_sets(data: Any) -> Mapping[str, Any]:
+def _named_sets(data: Any) -> Mapping[str, Data]:
     """A dict of frames is several sets of rows; a dict of columns is one."""
     several = (
         isinstance(data, Mapping)
@@ -146,7 +148,7 @@ def _named_sets(data: Any) -> Mapping[str, Any]:
     return data if several else {"": data}
 
 
-def _strips(ax: Any, sets: Mapping[str, Any]) -> None:
+def _strips(ax: Axes, sets: Mapping[str, Array]) -> None:
     rng = np.random.default_rng(0)
     for place, values in enumerate(sets.values()):
         marks = {"marker": canvas.MARKERS[place % 7], "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.55}

@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtr
 
 from semireg.errors import SemiregError, check_choice, check_fraction, suggestion
-from semireg.inference.laplace import PRUNED
+from semireg.inference.evidence import PRUNED
 from semireg.model.state import FitState
-from semireg.terms.mlp import Network
+from semireg.terms.base import Relevance
 from semireg.util.arrays import Array
+
+type Per = Literal["sd"] | Mapping[str, float | Literal["sd"]] | None  # the units of ratios
+
+_BANDWIDTH = 0.4  # of the kernel that finds a ratio's mode, in SDs
 
 
 def limits(alpha: float) -> list[float]:
@@ -21,18 +26,13 @@ def limits(alpha: float) -> list[float]:
 
 def rows(state: FitState) -> Array:
     """The matrix that turns the linear weights into the coefficients."""
-    return state.model.linear.to_user[list(state.model.coefficients.values())]
+    return state.model.linear.to_user[list(state.model.linear.coefficients.values())]
 
 
 def pruned(state: FitState) -> Array:
     """Which coefficients rest on pruned weights alone."""
-    details, matrix = state.details, rows(state)
-    on = [
-        not b.learnt or b.floor > 0 or gamma >= PRUNED
-        for b, gamma in zip(details.blocks, details.gamma, strict=True)
-    ]
-    weights = np.repeat(on, [block.size for block in details.blocks])[: matrix.shape[1]]
-    return np.count_nonzero(matrix[:, weights], axis=1) == 0
+    model = state.model
+    return model.linear.pruned(state.details.gamma[model.block_spans[0]])
 
 
 def estimates(state: FitState, probabilities: list[float]) -> pd.DataFrame:
@@ -42,29 +42,28 @@ def estimates(state: FitState, probabilities: list[float]) -> pd.DataFrame:
     )
     found[pruned(state)] = [0.0, *[np.nan] * (1 + len(probabilities))]
     return pd.DataFrame(
-        found, pd.Index(list(state.model.coefficients), dtype=str), ["mean", "sd", *probabilities]
+        found, pd.Index(list(state.model.linear.coefficients), dtype=str), ["mean", "sd", *probabilities]
     )
 
 
 def covariance(state: FitState) -> pd.DataFrame:
-    matrix, names = rows(state), list(state.model.coefficients)
+    matrix, names = rows(state), list(state.model.linear.coefficients)
     matrix[pruned(state)] = np.nan
-    size = matrix.shape[1]
-    return pd.DataFrame(matrix @ state.posterior.covariance[:size, :size] @ matrix.T, names, names)
+    linear = state.model.layout.linear
+    return pd.DataFrame(matrix @ state.posterior.covariance[linear, linear] @ matrix.T, names, names)
 
 
 def coefficient_draws(state: FitState) -> pd.DataFrame:
     matrix = rows(state)
     return pd.DataFrame(
-        state.posterior.draws[:, : matrix.shape[1]] @ matrix.T, columns=list(state.model.coefficients)
+        state.posterior.draws[:, state.model.layout.linear] @ matrix.T,
+        columns=list(state.model.linear.coefficients),
     )
 
 
 def p_values(state: FitState) -> pd.Series:
-    from scipy import stats
-
     found = estimates(state, [])
-    return pd.Series(2 * stats.t.sf((found["mean"] / found["sd"]).abs(), state.posterior.df), found.index)
+    return pd.Series(2 * stdtr(state.posterior.df, -(found["mean"] / found["sd"]).abs()), found.index)
 
 
 def scale_draws(state: FitState, parameters: Array | None = None) -> pd.DataFrame:
@@ -72,7 +71,7 @@ def scale_draws(state: FitState, parameters: Array | None = None) -> pd.DataFram
     model, posterior = state.model, state.posterior
     parameters = posterior.draws if parameters is None else parameters
     linear = model.linear
-    intercept = parameters[:, : len(linear.names)] @ linear.to_user[0]
+    intercept = parameters[:, model.layout.linear] @ linear.to_user[0]
     sds = model.group_sds(parameters, posterior.block_sds)
     named = {f"sd({grouping.name})": sd for grouping, sd in zip(model.groupings, sds, strict=True)}
     return pd.DataFrame(
@@ -81,7 +80,7 @@ def scale_draws(state: FitState, parameters: Array | None = None) -> pd.DataFram
 
 
 def scales(state: FitState) -> pd.Series:
-    at_mode = state.details.method in ("mle", "evidence_ard")
+    at_mode = not state.details.samples_scales
     return scale_draws(state, state.posterior.mean[None] if at_mode else None).mean().astype(float)
 
 
@@ -94,13 +93,13 @@ def _check_ratio(state: FitState, wanted: str) -> None:
         raise SemiregError(f"family={family.name!r} has no {wanted.replace('_', ' ')}s. Use {instead}.")
 
 
-def ratios(state: FitState, name: str, alpha: float, per: Any, kind: str) -> pd.DataFrame:
+def ratios(state: FitState, name: str, alpha: float, per: Per, kind: str) -> pd.DataFrame:
     _check_ratio(state, name)
     check_choice("kind", kind, ("eti", "hdi"))
     low, high = limits(alpha)
     linear = state.model.linear
     # With 0 + site, each level's coefficient is a log odds, not a ratio.
-    shown = ~linear.constant[list(state.model.coefficients.values())]
+    shown = ~linear.constant[list(state.model.linear.coefficients.values())]
     units, found = _units(state, per)[shown, None], estimates(state, [0.5, low, high])[shown]
     if kind == "eti":
         logs = found.to_numpy()[:, 2:] * units
@@ -117,27 +116,30 @@ def ratios(state: FitState, name: str, alpha: float, per: Any, kind: str) -> pd.
     return table.assign(pruned=off) if off.any() else table
 
 
-def _units(state: FitState, per: Any) -> Array:
+def _units(state: FitState, per: Per) -> Array:
     linear = state.model.linear
-    numeric = [not all(factor.levels for factor in owner.factors) for owner in linear.owners]
+    numeric = [not owner.is_categorical for owner in linear.owners]
     count = state.details.nobs
     sds = dict(
         zip(linear.names, np.where(numeric, linear.spread * np.sqrt(count / (count - 1)), 1.0), strict=True)
     )
     if per is None or (isinstance(per, str) and per == "sd"):
-        per = dict.fromkeys(state.model.coefficients, per or 1.0)
+        per = dict.fromkeys(state.model.linear.coefficients, per or 1.0)
     if not isinstance(per, Mapping):
         raise SemiregError(f"per must be 'sd' or a dict such as {{'age': 10}}, not {per!r}.")
     for key, unit in per.items():
-        if key not in state.model.coefficients:
+        if key not in state.model.linear.coefficients:
             raise SemiregError(
                 f"per names {key!r}, which is no linear coefficient. "
-                f"{suggestion(key, state.model.coefficients)}"
+                f"{suggestion(key, state.model.linear.coefficients)}"
             )
         if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
             raise SemiregError(f"per[{key!r}] must be 'sd' or a number other than zero, not {unit!r}.")
     return np.array(
-        [sds[name] if per.get(name) == "sd" else per.get(name, 1.0) for name in state.model.coefficients],
+        [
+            sds[name] if per.get(name) == "sd" else per.get(name, 1.0)
+            for name in state.model.linear.coefficients
+        ],
         float,
     )
 
@@ -148,9 +150,9 @@ def _highest_density(log_draws: Array, mass: float) -> tuple[float, float, float
     ratio, inside = np.exp(ordered - ordered[-1]), min(int(np.ceil(mass * count)), count - 1)
     start = np.argmin(ratio[inside:] - ratio[: count - inside])
     # A kernel estimate of the log's density, tilted to be the ratio's. Shrinking keeps the variance.
-    centre, bandwidth = ordered.mean(), 0.4 * ordered.std() + 1e-300
+    centre, bandwidth = ordered.mean(), _BANDWIDTH * ordered.std() + 1e-300
     grid = np.linspace(ordered[0], ordered[start + inside], 400)
-    shrunk = centre + (ordered - centre) * np.sqrt(1 - 0.4**2)
+    shrunk = centre + (ordered - centre) * np.sqrt(1 - _BANDWIDTH**2)
     density = np.exp(-(((grid[:, None] - shrunk) / bandwidth) ** 2) / 2).sum(1)
     mode = grid[np.argmax(np.log(density + 1e-300) - grid)]
     return max(mode, ordered[start]), ordered[start], ordered[start + inside]
@@ -158,23 +160,12 @@ def _highest_density(log_draws: Array, mass: float) -> tuple[float, float, float
 
 def relevance(state: FitState) -> pd.DataFrame:
     model, details = state.model, state.details
-    if details.method != "evidence_ard":
+    if not details.ard:
         raise SemiregError(f"relevance() needs a fit with method='evidence_ard', not {details.method!r}.")
-    found: dict[str, tuple[float, float]] = {}
-    for label, columns in model.linear.terms.items():
-        block = next((i for i, b in enumerate(details.blocks) if b.name == label and b.learnt), None)
-        if block is not None and not model.linear.constant[columns[0]]:
-            # Two-valued columns are scaled by their range; restate their precision per SD, like the others'.
-            per_sd = (model.linear.spread * model.linear.scaling.diagonal())[columns].clip(max=1)
-            found[label] = (
-                state.posterior.block_sds[0, block] ** -2 / (per_sd**2).sum(),
-                details.gamma[block],
-            )
-    for term in model.terms:
-        if isinstance(term, Network):
-            for factor, alpha, gamma in zip(term.inputs.factors, term.alpha, term.gamma, strict=True):
-                label = factor.expression.label
-                found[f"{label} in {term.label}" if label in found else label] = alpha, gamma
+    found: dict[str, Relevance] = {}
+    for term, blocks in zip(model.terms, model.block_spans, strict=True):
+        for label, own in term.relevance(details.gamma[blocks], state.posterior.block_sds[0, blocks]).items():
+            found[f"{label} in {term.label}" if label in found else label] = own
     table = pd.DataFrame.from_dict(found, orient="index", columns=["alpha", "gamma"]).rename_axis("input")
     table = table.assign(pruned=table["gamma"] < PRUNED).sort_values(["pruned", "alpha"], kind="stable")
     return table.assign(rank=np.arange(1, len(table) + 1))[["alpha", "gamma", "rank", "pruned"]]

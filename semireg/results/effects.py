@@ -2,61 +2,52 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from semireg.data.schema import Variable, read_new
+from semireg.data.source import Data
 from semireg.data.table import Table
 from semireg.errors import SemiregError, suggestion
-from semireg.model.model import Model, disagreement
+from semireg.model.model import Model
 from semireg.model.state import FitState
 from semireg.results.coefficients import limits
 from semireg.results.prediction import BATCH
 from semireg.terms.base import Columns
 from semireg.util.arrays import Array, chunks
 
+_POINTS, _MOST_CURVES = 100, 12
 
-def effects(state: FitState, data: Any, alpha: float) -> pd.DataFrame:
+
+def effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
     model, probabilities = state.model, [*limits(alpha), 0.25, 0.75]
     table = read_new(model.variables, data)
-    labels = [
-        *dict.fromkeys(["Intercept"] * int(model.linear.constant.any()) + list(model.linear.terms)),
-        *(t.label for t in model.terms),
-    ]
+    labels = [label for term in model.terms for label in term.contribution_labels]
     result, complete = np.full((table.size, len(labels), 4), np.nan), np.flatnonzero(table.complete())
     for rows in (complete[part] for part in chunks(len(complete), BATCH)):
-        for label, part, span in _contributions(model, table.take(rows)):
+        for place, (part, span) in enumerate(_contributions(model, table.take(rows))):
             values = np.pad(part.values, ((0, 0), (span.start, 0)))
-            spread = disagreement(part, state.posterior.mean[span])
+            spread = part.disagreement(state.posterior.mean[span])
             found = state.posterior.summarise(values, probabilities, part.offset, disagreement=spread)
-            result[rows, labels.index(label)] = np.column_stack([found[:, :3], found[:, 4] - found[:, 3]])
+            result[rows, place] = np.column_stack([found[:, :3], found[:, 4] - found[:, 3]])
     columns = pd.MultiIndex.from_product([labels, ["mean", "lower", "upper", "iqr"]], names=["term", None])
     return pd.DataFrame(result.reshape(table.size, len(columns)), table.index, columns)
 
 
-def _contributions(model: Model, table: Table) -> Iterator[tuple[str, Columns, slice]]:
-    """Linear terms are measured from their training mean, which the intercept takes up."""
-    linear = model.linear
-    span, origin = slice(0, len(linear.names)), linear.means * linear.constant.any()
-    if linear.constant.any():
-        row = origin @ linear.to_user - linear.to_user[0] * (model.family.name == "ordinal")
-        yield "Intercept", Columns(np.tile(row, (table.size, 1))), span
-    centred = linear.raw(table) - origin
-    for label, columns in linear.terms.items():
-        if label != "Intercept":
-            yield label, Columns(centred[:, columns] @ linear.to_user[columns]), span
-    for term, span in zip(model.terms, model.spans, strict=True):
-        yield term.label, term.columns(table), span
+def _contributions(model: Model, table: Table) -> Iterator[tuple[Columns, slice]]:
+    for term, span in model.placed_terms():
+        for part in term.contributions(table):
+            yield part, span
 
 
 def curve(
     state: FitState,
     column: str,
     reference: float | None,
-    values: Any,
-    at: Mapping[str, Any] | None,
+    values: ArrayLike | None,
+    at: Mapping[str, object] | None,
     alpha: float,
 ) -> pd.DataFrame:
     """The change on the link scale from ``reference`` to each of ``values``, with its limits."""
@@ -72,12 +63,12 @@ def curve(
             f"at= names {name!r}, which is not another predictor. {suggestion(name, variables)}"
         )
     own = variables[column]
-    grid = np.linspace(own.low, own.high, 100) if values is None else np.atleast_1d(values)
-    sets = [*model.inputs, *(tuple(item.inputs) for item in model.linear.products)]
+    grid = np.linspace(own.low, own.high, _POINTS) if values is None else np.atleast_1d(values)
+    sets = [names for term in model.terms for names in term.interactions]
     partners = [name for name in variables if name != column and any(name in s and column in s for s in sets)]
     # One curve for each level of a categorical partner, unless that would be too many to read.
     spread = [name for name in partners if variables[name].levels and name not in at]
-    spread = spread if np.prod([len(variables[name].levels) for name in spread]) <= 12 else []
+    spread = spread if np.prod([len(variables[name].levels) for name in spread]) <= _MOST_CURVES else []
     fixed = {name: at.get(name, _typical(variable)) for name, variable in variables.items()}
     curves = []
     for levels in product(*(variables[name].levels for name in spread)):
@@ -101,16 +92,15 @@ def curve(
     return result
 
 
-def _typical(variable: Variable) -> Any:
+def _typical(variable: Variable) -> str | float:
     return variable.levels[int(variable.typical)] if variable.levels else variable.typical
 
 
 def tabular_design(model: Model, table: Table, column: str) -> tuple[Array, Array]:
     """The design, with zeros for the terms that do not use ``column``."""
-    rows, offset = np.zeros((table.size, model.width)), np.zeros(table.size)
-    rows[:, : len(model.linear.names)] = model.linear.values(table)
-    for term, span, inputs in zip(model.terms, model.spans, model.inputs, strict=True):
-        if column in inputs:
+    rows, offset = np.zeros((table.size, model.layout.n_weights)), np.zeros(table.size)
+    for term, span in model.placed_terms():
+        if column in term.inputs:
             part = term.columns(table)
             rows[:, span], offset = part.values, offset + part.offset
     return rows, offset

@@ -1,9 +1,8 @@
-"""The one module that speaks to ArviZ, whose 0.x and 1.x lines differ."""
-
-import warnings
-from typing import Any
+"""A fit's draws, as ArviZ takes them."""
 
 import numpy as np
+lazy from arviz_base import from_dict
+lazy from xarray import DataTree
 
 from semireg.errors import SemiregError
 from semireg.model.state import FitState, TrainingRows
@@ -11,15 +10,15 @@ from semireg.results.coefficients import coefficient_draws, pruned, scale_draws
 from semireg.results.prediction import link_draws, needs_rows
 from semireg.util.arrays import Array, chunks
 
-CHAINS = 4  # independent draws are dealt into this many, since ArviZ's summaries want several
+CHAINS = 4  # independent draws are split into this many, since ArviZ's summaries want several
+_MOST_POINTWISE = 25_000_000  # log-likelihoods that are included by default: 200 MB
+_ROWS_AT_ONCE = 32
 
 
-def to_arviz(state: FitState, training: TrainingRows | None, log_likelihood: bool | None) -> Any:
+def to_arviz(state: FitState, training: TrainingRows | None, log_likelihood: bool | None) -> DataTree:
     posterior, details = state.posterior, state.details
-    if posterior.df is not None:
+    if posterior.is_frequentist:
         raise SemiregError("method='mle' has no posterior to export. Use a Bayesian method.")
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # 0.23 announces 1.0 on import
-        import arviz
 
     count = len(posterior.draws)
     # Antithetic pairs in sequence would look like a chain with a strong negative correlation.
@@ -32,33 +31,33 @@ def to_arviz(state: FitState, training: TrainingRows | None, log_likelihood: boo
     named = {name: values.to_numpy() for name, values in columns if np.ptp(values) > 0}
     named |= {
         term.label: posterior.draws[:, span]
-        for term, span in zip(state.model.terms, state.model.spans, strict=True)
-        if term.blocks
+        for term, span in state.model.placed_terms()
+        if term.blocks and term is not state.model.linear
     }
-    groups: dict[str, Any] = {
+    groups: dict[str, dict[str, Array]] = {
         "posterior": {_variable(name): shaped(values) for name, values in named.items()}
     }
     if details.sampler:
         groups["sample_stats"] = {
             name: shaped(v > 0 if name == "diverging" else v) for name, v in details.sampler.items()
         }
-    if log_likelihood or (log_likelihood is None and training and count * details.nobs <= 25_000_000):
+    if log_likelihood or (log_likelihood is None and training and count * details.nobs <= _MOST_POINTWISE):
         training, outcome = needs_rows(training), _variable(state.model.outcome.label)
         groups["log_likelihood"] = {outcome: shaped(_pointwise(state, training))}
-        groups["observed_data"] = {outcome: training.y}
-    return arviz.from_dict(**groups) if arviz.__version__.startswith("0.") else arviz.from_dict(groups)
+        groups["observed_data"] = {outcome: training.response.value}
+    return from_dict(groups)
 
 
 def _variable(name: str) -> str:
     """xarray's trees read a slash as a path, and ArviZ has two dimension names of its own."""
-    return name.replace("/", "\N{DIVISION SLASH}") + "_" * (name in ("chain", "draw"))
+    return f"{name}_" if name in ("chain", "draw") else name.replace("/", "\N{DIVISION SLASH}")
 
 
 def _pointwise(state: FitState, training: TrainingRows) -> Array:
     """Each row's log-likelihood under each draw, given its own group's intercept: (draws, rows)."""
     model, posterior, design, codes = state.model, state.posterior, training.design, training.group_codes
-    result, aux = np.empty((len(posterior.draws), len(training.y))), model.aux(posterior.draws)
-    for rows in chunks(len(training.y), 32):
+    result, aux = np.empty((len(posterior.draws), len(training.response))), model.aux(posterior.draws)
+    for rows in chunks(len(training.response), _ROWS_AT_ONCE):
         eta = link_draws(state, design[rows], None if codes is None else codes[rows])
-        result[:, rows] = model.family.score(training.y[rows, None], eta, aux).value.T
+        result[:, rows] = model.family.log_likelihood(training.response.column(rows), eta, aux).value.T
     return result

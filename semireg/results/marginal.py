@@ -10,24 +10,23 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy.special import stdtrit
 
+from semireg.data.rows import complete_rows
 from semireg.data.schema import Variable, read_new
+from semireg.data.source import Data
 from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError
-from semireg.evaluation.held_out import complete_rows
 from semireg.formula.expression import Expression
-from semireg.inference.laplace import PRUNED
 from semireg.inference.posterior import quantiles
 from semireg.model.model import Design, Model
 from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.effects import tabular_design
 from semireg.results.prediction import batches
-from semireg.terms.mlp import Network
 from semireg.util.arrays import Array
 
-REPRESENTATIVES = 128
+REPRESENTATIVES, _FEWEST_REPRESENTATIVES = 128, 16
 STEP = 1e-4
 
 
@@ -53,7 +52,7 @@ class _Change:
         return _around(variable, x, 1.0) if self.slope else (x, x + 1)
 
 
-def marginal_effects(state: FitState, data: Any, alpha: float) -> pd.DataFrame:
+def marginal_effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
     model, posterior, probabilities = state.model, state.posterior, coefficients.limits(alpha)
     table = read_new(model.variables, data)
     table = table.take(complete_rows(list(table.columns.items()), table.size))
@@ -71,19 +70,19 @@ def marginal_effects(state: FitState, data: Any, alpha: float) -> pd.DataFrame:
     for change, (at_mean, gradient, rest) in zip(changes, totals, strict=True):
         if _is_pruned(state, change.variable.name):
             block = np.tile([0.0, np.nan, np.nan, np.nan], (len(at_mean), 1))
-        elif posterior.df is not None:
+        elif posterior.is_frequentist:
             se = posterior.sd(gradient)
-            bounds = at_mean[:, None] + np.outer(se, stats.t.ppf(probabilities, posterior.df))
+            bounds = at_mean[:, None] + np.outer(se, stdtrit(posterior.df, probabilities))
             block = np.column_stack([at_mean, se, bounds])
         else:
             draws = at_mean[:, None] + gradient @ (posterior.draws - posterior.mean).T + rest
             block = np.column_stack([draws.mean(1), draws.std(1), quantiles(draws, probabilities)])
-        classes = pd.Index(getattr(model.family, "labels", [0]), name="class")
+        classes = pd.Index(model.family.prediction_labels or [0], name="class")
         blocks.append(
             pd.DataFrame(block, classes, ["estimate", "se", "lower", "upper"]).assign(change=change.text)
         )
     result = pd.concat(blocks, keys=[change.label for change in changes], names=["predictor"])
-    return result if model.family.name == "ordinal" else result.droplevel("class")
+    return result if model.family.prediction_labels else result.droplevel("class")
 
 
 def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change]:
@@ -98,7 +97,12 @@ def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change
         # The profile leaves out the columns that had two values.
         if (variable.low, variable.high) == (0, 1) and name not in model.profile.names:
             yield _Change(variable, name, "0 to 1", 0, 1)
-        elif any(_has_steps(e, variable, table) for e in _expressions(model) if name in e.columns):
+        elif any(
+            _has_steps(e, variable, table)
+            for term in model.terms
+            for e in term.expressions
+            if name in e.columns
+        ):
             yield _Change(variable, name, "rise of 1")
         else:
             yield _Change(variable, name, "slope per unit", slope=True)
@@ -112,16 +116,6 @@ def _reference(model: Model, variable: Variable) -> int:
             if len(base) == 1 and base[0] in variable.levels:
                 return variable.levels.index(base[0])
     return 0
-
-
-def _expressions(model: Model) -> Iterator[Expression]:
-    yield from (factor.expression for item in model.linear.products for factor in item.factors)
-    for term in model.terms:
-        if isinstance(term, Network):
-            yield from (factor.expression for factor in term.inputs.factors)
-        yield from (
-            owner.expression for owner in (term, getattr(term, "by", ())) if hasattr(owner, "expression")
-        )
 
 
 def _around(variable: Variable, x: Array, widen: float) -> tuple[Array, Array]:
@@ -193,24 +187,24 @@ def _average(
     def expansion(values: Array, eta: Array) -> tuple[Array, Array]:
         point, eta = posterior.mean[None], eta[..., None]
         slopes = np.ones((1, *eta.shape))
-        if model.family.link != "identity":
+        if not model.family.link.is_linear:
             slopes = (expected(eta + STEP, point) - expected(eta - STEP, point)) / (2 * STEP)
         by_weight = (slopes[:, 1, :, 0] @ values[1] - slopes[:, 0, :, 0] @ values[0]) / (size * eta.shape[1])
         by_other = [
             effect(expected(eta, point + move) - expected(eta, point - move)) / (2 * STEP)
-            for move in STEP * np.eye(point.size)[model.width :]
+            for move in STEP * np.eye(point.size)[model.layout.scales]
         ]
         return effect(expected(eta, point))[:, 0], np.hstack([by_weight, *by_other])
 
-    eta = values @ posterior.mean[: model.width] + offsets
+    eta = values @ posterior.mean[model.layout.weights] + offsets
     at_mean, gradient = expansion(values, eta)
-    if posterior.df is not None or model.family.link == "identity":
+    if posterior.is_frequentist or model.family.link.is_linear:
         return at_mean, gradient, 0.0
     rows = eta.shape[1]
-    count = min(rows, max(int(REPRESENTATIVES * share), 16))
+    count = min(rows, max(int(REPRESENTATIVES * share), _FEWEST_REPRESENTATIVES))
     few = np.argsort(eta.sum(0))[((np.arange(count) + 0.5) * rows / count).astype(int)]
     few_at_mean, few_gradient = expansion(values[:, few], eta[:, few])
-    drawn = values[:, few] @ posterior.draws[:, : model.width].T + offsets[:, few, None]
+    drawn = values[:, few] @ posterior.draws[:, model.layout.weights].T + offsets[:, few, None]
     exact = effect(expected(drawn, posterior.draws, posterior.block_sds))
     return (
         at_mean,
@@ -221,16 +215,5 @@ def _average(
 
 def _is_pruned(state: FitState, name: str) -> bool:
     """Whether ARD switched off every path from this column, which leaves no spread to report."""
-    model = state.model
-    if state.details.method not in ("evidence_ard", "mle"):
-        return False
-    places = zip(model.coefficients.values(), coefficients.pruned(state), strict=True)
-    off = [pruned for j, pruned in places if name in model.linear.owners[j].inputs]
-    for term, inputs in zip(model.terms, model.inputs, strict=True):
-        # A further block is a second path from the inputs, which ARD does not prune with the first.
-        if isinstance(term, Network) and len(term.blocks) == 1:
-            gammas = zip(term.inputs.factors, term.gamma, strict=True)
-            off += [gamma < PRUNED for factor, gamma in gammas if name in factor.expression.columns]
-        elif name in inputs:
-            return False
-    return all(off)
+    paths = [(term, gamma) for term, gamma in state.terms_with_gamma() if name in term.inputs]
+    return not state.details.samples_scales and all(term.has_pruned(name, gamma) for term, gamma in paths)

@@ -1,17 +1,15 @@
 """Predictions and their intervals."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from semireg.data.schema import read_new
-from semireg.data.source import Source
+from semireg.data.source import Data, Source
 from semireg.data.table import Table
-from semireg.errors import SemiregError, check_choice, check_flag, warn
-from semireg.families.ordinal import Ordinal
+from semireg.errors import SemiregError, check_choice, check_flag
 from semireg.inference.likelihood import TILE
 from semireg.inference.merging import distinct
 from semireg.inference.posterior import quantiles
@@ -19,9 +17,15 @@ from semireg.model.model import Design
 from semireg.model.state import FitState, TrainingRows
 from semireg.results import novelty
 from semireg.results.coefficients import limits
-from semireg.util.arrays import Array, chunks
+from semireg.util.arrays import Array, Rows, chunks
+from semireg.util.notices import warn
 
 BATCH = 32_768
+_BATCH_CELLS = 2**23
+_ROWS_FOR_MOMENTS, _ROWS_FOR_QUANTILES = 64, 8  # at a time, so that their draws stay in the processor's cache
+_STATISTICS = pd.Index(["mean", "lower", "upper"])
+
+type Predictions = pd.Series | pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -36,12 +40,12 @@ class Request:
 def predict(
     state: FitState,
     training: TrainingRows | None,
-    data: Any,
-    interval: Any,
+    data: Data | None,
+    interval: bool | str,
     alpha: float,
     which: str,
     conditional: bool,
-) -> Any:
+) -> Predictions:
     check_choice("which", which, ("mean", "linear"))
     check_flag("conditional", conditional)
     if not (isinstance(interval, bool | str) and interval in (True, False, "prediction")):
@@ -56,17 +60,21 @@ def predict(
         raise SemiregError(
             "this model was saved without its groups' effects. Save it with save(path, groups=True)."
         )
+    labels = [] if request.linear else state.model.family.prediction_labels
     if data is None:
         training = needs_rows(training)
         codes = training.group_codes if conditional else None
-        return _label(state, summarise(state, training.design, codes, request), training.index, request)
+        return labelled(summarise(state, training.design, codes, request), labels, training.index)
     if conditional:  # read together, so that one value in a dict serves all the groups named beside it
         variables = state.model.variables
-        names = [*(v.name for v in variables), *(name for g in state.model.groupings for name in g.columns)]
+        names = [
+            *(v.name for v in variables),
+            *(name for g in state.model.groupings for name in g.group_columns),
+        ]
         data = Source(data).frame(names, [v.name for v in variables if v.kind == "image"])
     table = read_new(state.model.variables, data)
     codes = _group_codes(state, data) if conditional else None
-    classes = 1 if request.linear else state.model.family.classes
+    classes = 1 if request.linear else state.model.family.prediction_size
     result, scores = (
         np.full((table.size, 1 + len(request.probabilities), classes), np.nan),
         np.full(table.size, np.nan),
@@ -75,7 +83,7 @@ def predict(
         result[rows] = summarise(state, design, None if codes is None else codes[rows], request)
         scores[rows] = novelty.scores(state, part, design)
     novelty.warn_if_unfamiliar(state, table, scores)
-    return _label(state, result, table.index, request)
+    return labelled(result, labels, table.index)
 
 
 def needs_rows(training: TrainingRows | None) -> TrainingRows:
@@ -84,11 +92,11 @@ def needs_rows(training: TrainingRows | None) -> TrainingRows:
     return training
 
 
-def batches(state: FitState, table: Table) -> Iterator[tuple[Any, Table, Design]]:
+def batches(state: FitState, table: Table) -> Iterator[tuple[Rows, Table, Design]]:
     """The complete rows, a batch at a time: their places, their table and their design."""
     complete = table.complete()
     places = None if complete.all() else np.flatnonzero(complete)
-    for part in chunks(int(complete.sum()), min(BATCH, 2**23 // state.model.width)):
+    for part in chunks(int(complete.sum()), min(BATCH, _BATCH_CELLS // state.model.layout.n_weights)):
         rows = part if places is None else places[part]
         yield rows, (batch := table.take(rows)), state.model.design(batch, state.posterior)
 
@@ -98,21 +106,25 @@ def summarise(state: FitState, design: Design, codes: Array | None, request: Req
     model, posterior, family = state.model, state.posterior, state.model.family
     if request.outcome:
         return _new_outcome(state, design, codes, request)
-    is_ordinal = isinstance(family, Ordinal)
-    averaged = bool(model.groupings) and family.link != "identity"
-    if codes is not None or (not request.linear and (is_ordinal or averaged)):
+    averaged = bool(model.groupings) and not family.link.is_linear
+    if codes is not None or (not request.linear and (family.prediction_labels or averaged)):
         return _through_draws(state, design, codes, request)
-    values = design.values - _cutpoint_row(state) if is_ordinal else design.values
-    link = None if request.linear or family.link == "identity" else family.inverse_link
-    return posterior.summarise(values, request.probabilities, design.offset, link, design.disagreement)[
-        ..., None
-    ]
+    if request.linear:
+        design = _as_reported(state, design)
+    link = None if request.linear or family.link.is_linear else family.link.inverse
+    found = posterior.summarise(
+        design.values, request.probabilities, design.offset, link, design.disagreement
+    )
+    return found[..., None]
 
 
-def _cutpoint_row(state: FitState) -> Array:
-    """An ordinal model's link scale leaves out the intercept, which stands for a cutpoint."""
-    row = state.model.linear.to_user[0] * isinstance(state.model.family, Ordinal)
-    return np.pad(row, (0, state.model.width - len(row)))
+def _as_reported(state: FitState, design: Design) -> Design:
+    """The link scale that users see leaves out an intercept that the family's parameters absorb."""
+    if not state.model.family.intercept_absorbed_by:
+        return design
+    values = design.values.copy()
+    values[:, state.model.layout.linear] -= state.model.linear.absorbed_intercept
+    return replace(design, values=values)
 
 
 def _through_draws(state: FitState, design: Design, codes: Array | None, request: Request) -> Array:
@@ -122,37 +134,39 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
     first, kind = distinct(design.values, design.offset, design.disagreement, *codes.T) or (slice(None),) * 2
     design, codes = design[first], codes[first]
     if request.linear:
-        design = replace(design, values=design.values - _cutpoint_row(state))
+        design = _as_reported(state, design)
     result = np.empty(
-        (len(codes), 1 + len(request.probabilities), 1 if request.linear else model.family.classes)
+        (len(codes), 1 + len(request.probabilities), 1 if request.linear else model.family.prediction_size)
     )
-    coarse, pattern = _coarse(state), (codes < 0) @ 2 ** np.arange(codes.shape[1])
+    thinned, pattern = _thinned(state), (codes < 0) @ 2 ** np.arange(codes.shape[1])
     for alike in (np.flatnonzero(pattern == value) for value in np.unique(pattern)):
         new = codes[alike[0]] < 0
-        for rows in (alike[part] for part in chunks(len(alike), TILE // len(coarse.posterior.draws))):
+        for rows in (alike[part] for part in chunks(len(alike), TILE // len(thinned.posterior.draws))):
             result[rows, 0] = _expected(
-                coarse, link_draws(coarse, design[rows], codes[rows]), new, request
+                thinned, link_draws(thinned, design[rows], codes[rows]), new, request
             ).mean(-1)
-        for rows in (alike[part] for part in chunks(len(alike), 8) if request.probabilities):
+        for rows in (
+            alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
+        ):
             eta = link_draws(state, design[rows], codes[rows])
             if design.disagreement[rows].any():
-                eta += np.outer(design.disagreement[rows], posterior.noise[::-1])
+                eta += np.outer(design.disagreement[rows], posterior.normal_scores[::-1])
             result[rows, 1:] = quantiles(_expected(state, eta, new, request), request.probabilities).swapaxes(
                 1, 2
             )
     return result[kind]
 
 
-def _coarse(state: FitState) -> FitState:
+def _thinned(state: FitState) -> FitState:
     posterior, effects = state.posterior, state.group_effects
     if effects:
-        effects = replace(effects, crossed_draws=posterior.few(effects.crossed_draws, effects.crossed_mean))
-    return replace(state, posterior=posterior.coarse, group_effects=effects)
+        effects = replace(effects, crossed_draws=posterior.thin(effects.crossed_draws, effects.crossed_mean))
+    return replace(state, posterior=posterior.thinned, group_effects=effects)
 
 
 def link_draws(state: FitState, design: Design, codes: Array | None) -> Array:
     """The link scale, with the intercepts of the groups that ``codes`` knows: (rows, draws)."""
-    eta = design.values @ state.posterior.draws[:, : state.model.width].T + design.offset[:, None]
+    eta = design.values @ state.posterior.draws[:, state.model.layout.weights].T + design.offset[:, None]
     if state.group_effects and codes is not None and (codes >= 0).any():
         eta += state.group_effects.draws(state.posterior, codes)
     return eta
@@ -169,13 +183,13 @@ def _expected(state: FitState, eta: Array, new: Array, request: Request) -> Arra
 
 def _new_outcome(state: FitState, design: Design, codes: Array | None, request: Request) -> Array:
     model, posterior = state.model, state.posterior
-    centre = design.offset + design.values @ posterior.mean[: model.width]
+    centre = design.offset + design.values @ posterior.mean[model.layout.weights]
     variance = posterior.sd(design.values) ** 2
     group_variances = (model.group_sds(posterior.draws, posterior.block_sds) ** 2).mean(1)
     if codes is None:
         variance += group_variances.sum()
     else:
-        for rows in chunks(len(centre), 64):
+        for rows in chunks(len(centre), _ROWS_FOR_MOMENTS):
             eta = link_draws(state, design[rows], codes[rows])
             centre[rows], variance[rows] = eta.mean(1), eta.var(1)
         variance += (codes < 0) @ group_variances
@@ -189,26 +203,23 @@ def _new_outcome(state: FitState, design: Design, codes: Array | None, request: 
     return np.concatenate([mean, np.column_stack(bounds)[..., None]], axis=1)
 
 
-def _group_codes(state: FitState, data: Any) -> Array:
+def _group_codes(state: FitState, data: Data) -> Array:
     assert state.group_effects is not None
-    codes = state.group_effects.codes(state.model.groupings, data)
+    codes = state.group_effects.codes([g.group_columns for g in state.model.groupings], data)
     if len(codes) and (codes < 0).all():
-        warn("none of these rows is in a group seen in fitting, so all are predicted as new groups.")
+        warn(
+            "no_known_group",
+            "none of these rows is in a group seen in fitting, so all are predicted as new groups.",
+        )
     return codes
 
 
-def _label(state: FitState, result: Array, index: pd.Index, request: Request) -> Any:
-    family, statistics = state.model.family, ["mean", "lower", "upper"][: result.shape[1]]
-    if isinstance(family, Ordinal) and not request.linear:
-        columns = (
-            pd.MultiIndex.from_product([statistics, family.labels])
-            if request.probabilities
-            else family.labels
-        )
+def labelled(result: Array, labels: list[Hashable], index: pd.Index) -> Predictions:
+    """(rows, statistics, columns) as ``predict`` gives it. With no ``labels`` there is one column."""
+    has_interval = result.shape[1] > 1
+    if labels:
+        columns = pd.MultiIndex.from_product([_STATISTICS, labels]) if has_interval else labels
         return pd.DataFrame(result.reshape(len(index), len(columns)), index, columns)
-    if request.probabilities:
+    if has_interval:
         return pd.DataFrame(result[..., 0], index, _STATISTICS.copy(), copy=False)
     return pd.Series(result[:, 0, 0], index, name="mean", copy=False)
-
-
-_STATISTICS = pd.Index(["mean", "lower", "upper"])

@@ -5,14 +5,13 @@ import re
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+lazy from statsmodels.iolib.table import SimpleTable
 
-from semireg.data.rows import counts
+from semireg.data.rows import DROPPED_ROWS, counts
 from semireg.model.state import FitState
 from semireg.results import coefficients
-from semireg.terms.smooth import Smooth
 
 WIDTH = 88
 _LATEX = str.maketrans(
@@ -39,9 +38,7 @@ class Summary:
     def __init__(self, title: str, sections: list[_Section], notes: list[str]) -> None:
         self._title, self._sections, self._notes = title, sections, notes
 
-    def _tables(self, escape: Callable[[str], str], wrap: bool = False) -> list[Any]:
-        from statsmodels.iolib.table import SimpleTable
-
+    def _tables(self, escape: Callable[[str], str], wrap: bool = False) -> list[SimpleTable]:
         tables = []
         for section in self._sections:
             rows = _wrapped(section.rows) if wrap and section.prose else section.rows
@@ -59,7 +56,7 @@ class Summary:
         return tables
 
     @property
-    def tables(self) -> list[Any]:
+    def tables(self) -> list[SimpleTable]:
         """The parts as statsmodels tables. The second holds the coefficients."""
         return self._tables(str)
 
@@ -151,8 +148,8 @@ def _about(state: FitState) -> _Section:
     rows += f" (missing: {counts(details.dropped)})" if details.dropped else ""
     rows += f"; imputed: {counts(details.imputed)}" if details.imputed else ""
     priors = details.priors
-    if details.method not in ("mle", "evidence_ard") and (
-        len(state.posterior.mean) > model.width or any(b.learnt for b in details.blocks)
+    if details.samples_scales and (
+        len(state.posterior.mean) > model.layout.n_weights or any(b.learnt for b in details.blocks)
     ):
         priors += "; half-t(3) on SDs and other scales"
     found = [
@@ -162,7 +159,7 @@ def _about(state: FitState) -> _Section:
     ]
     lines = {
         "Formula": model.formula,
-        "Family": f"{model.family.name}, {model.family.link} link",
+        "Family": f"{model.family.name}, {model.family.link.name} link",
         "Modelled": model.family.describe(model.outcome.label),
         "Method": details.title,
         "Rows": rows,
@@ -177,7 +174,7 @@ def _about(state: FitState) -> _Section:
 
 
 def _interval_header(state: FitState, bounds: list[float]) -> list[str]:
-    first = ["mean", "sd"] if state.posterior.df is None else ["coef", "std err"]
+    first = ["coef", "std err"] if state.posterior.is_frequentist else ["mean", "sd"]
     return ["", *first, f"[{bounds[0]:g}", f"{bounds[1]:g}]"]
 
 
@@ -213,45 +210,17 @@ def _scales(state: FitState, bounds: list[float]) -> _Section:
 
 
 def _terms(state: FitState) -> _Section:
-    model, details, rows = state.model, state.details, []
-    for label, columns in model.linear.terms.items():
-        kind = "simple intercept" if label == "Intercept" else "linear shift"
-        covers = "its coefficient" if len(columns) == 1 else f"its {len(columns)} coefficients"
-        rows.append(
-            ["cutpoints", kind, "all"]
-            if label == "Intercept" and label not in model.coefficients
-            else [label, kind, covers]
-        )
-    for term in model.terms:
-        covers = term.covers
-        if isinstance(term, Smooth):
-            used = dict.fromkeys((block.name for block in term.blocks), 0.0)
-            for block, gamma in zip(details.blocks, details.gamma, strict=True):
-                if block.name in used:
-                    used[block.name] += gamma
-            each = [f"{edf:.1f} {name.removeprefix(term.label)}".strip() for name, edf in used.items()]
-            covers = f"effective degrees of freedom (edf) {', '.join(each)}; {covers}"
-        rows.append([term.label, term.kind, covers])
-    for i, grouping in enumerate(model.groupings):
-        how = "their SD, with the intercepts integrated out" if i == 0 else "their SD and each intercept"
-        rows.append([f"(1 | {grouping.name})", "random intercept", f"{grouping.count:,} groups; {how}"])
-    return _Section(
-        ["Term", "Kind", "The posterior covers" if state.posterior.df is None else "Intervals cover"],
-        rows,
-        prose=True,
-    )
+    rows = [list(row) for term, gamma in state.terms_with_gamma() for row in term.describe(gamma)]
+    covers = "Intervals cover" if state.posterior.is_frequentist else "The posterior covers"
+    return _Section(["Term", "Kind", covers], rows, prose=True)
 
 
 def _notes(state: FitState) -> list[str]:
     model, details = state.model, state.details
-    notes = [f"Warning: {message}" for message in details.warnings if not message.startswith("dropped ")]
+    notes = [f"Warning: {notice.text}" for notice in details.notices if notice.code != DROPPED_ROWS]
     if model.groupings and model.family.ratio:
         ratios, name = model.family.ratio.replace("_", " ").capitalize(), model.groupings[0].name
         notes.append(f"{ratios}s are within-{name}: they compare rows with the same random intercept.")
-    if details.method == "evidence_ard" and any(
-        b.learnt and not b.floor for b in details.blocks[: len(model.linear.terms)]
-    ):
+    if details.ard and any(block.learnt and not block.floor for block in model.linear.blocks):
         notes.append("ARD shrinks and prunes weak inputs, and the intervals do not allow for that selection.")
-    if model.family.name == "ordinal":
-        notes.append("A positive coefficient means a higher class.")
-    return notes
+    return [*notes, *model.family.notes]

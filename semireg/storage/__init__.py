@@ -8,7 +8,6 @@ from semireg.errors import SemiregError, listing
 from semireg.model.state import FitState
 from semireg.storage.archive import read_archive, write_archive
 from semireg.storage.encoding import Decoder, encode
-from semireg.storage.integrity import check_fitted
 from semireg.storage.migrations import migrate
 
 
@@ -30,7 +29,6 @@ def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> FitStat
             state = decoder.decode(migrate(*read_archive(file)))
             if not isinstance(state, FitState):
                 raise ValueError("no fit inside")
-            check_fitted(state)
         except SemiregError as error:
             raise SemiregError(f"cannot load {str(path)!r}: {error}") from error
         except Exception as error:  # whatever is wrong with the file, the remedy is the same

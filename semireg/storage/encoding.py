@@ -95,8 +95,6 @@ def _conforms(value: object, hint: Any) -> bool:
         return len(each) == len(value) and all(map(_conforms, value, each, strict=True))
     if origin is dict:
         return isinstance(value, dict) and all(_conforms(item, arguments[1]) for item in value.values())
-    if getattr(origin, "_is_protocol", False):
-        return all(hasattr(value, name) for name in vars(origin) if not name.startswith("_"))
     if origin in (int, float) and isinstance(value, bool):
         return False
     return isinstance(value, int | float if origin is float else origin)

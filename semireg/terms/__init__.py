@@ -1,14 +1,6 @@
-"""The terms that learn columns, by their function's name, in the order in which they learn."""
+"""The kinds of term. Importing a term's module registers its learner."""
 
-from collections.abc import Callable
+from semireg.terms import cnn, intercepts, linear_learner, mlp, offset, smooth
+from semireg.terms.base import TERMS, Learner, Term
 
-from semireg.data.table import Table
-from semireg.formula.call import Call
-from semireg.terms import cnn, mlp, smooth
-from semireg.terms.base import Learner
-
-LEARNERS: dict[str, Callable[[Call, Table, bool], Learner]] = {
-    "s": smooth.prepare,
-    "mlp": mlp.prepare,
-    "cnn": cnn.prepare,
-}
+__all__ = ["TERMS", "Learner", "Term", "cnn", "intercepts", "linear_learner", "mlp", "offset", "smooth"]

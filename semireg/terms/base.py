@@ -1,11 +1,26 @@
-"""What every term offers, and what it may use while it learns."""
+"""What every term offers: a ``Learner`` before fitting, and a ``Term`` after."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum, auto
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from semireg.data.table import Table
+from semireg.families import Family
+from semireg.formula.call import Call, Signature
+from semireg.formula.expression import Expression
+from semireg.formula.parser import Formula
+from semireg.inference.methods.base import Method, Run
 from semireg.inference.regression import Block, Regression
+from semireg.terms.coding import check_width
 from semireg.util.arrays import Array
+from semireg.util.notices import Notice
+from semireg.util.records import Record
+from semireg.util.registry import Registry
+from semireg.vision.networks.sharing import Features
 
 
 @dataclass(frozen=True)
@@ -23,53 +38,180 @@ class Columns:
     novelty: Array | None = None
     member_offsets: Array | float = 0.0  # (members, rows), where the members' offsets differ
 
+    def disagreement(self, weights: Array) -> Array:
+        """The SD of the term's effect among its ensemble's members."""
+        if self.members is None or len(self.members) < 2:
+            return np.zeros(len(self.values))
+        return (self.member_offsets + self.members @ weights).std(0, ddof=1)
+
+
+class Description(NamedTuple):
+    """A row of the summary's table of terms. ``covers`` says which weights the posterior covers."""
+
+    label: str
+    kind: str
+    covers: str
+
+
+class Relevance(NamedTuple):
+    """An input's prior precision per SD, and its number of effective parameters."""
+
+    alpha: float
+    gamma: float
+
+
+class Term(Record):
+    """A fitted term, which holds no training rows.
+
+    ``label`` is the term as the formula has it, and ``blocks`` are the priors of its columns, in their order.
+    A method's ``gamma`` and ``sds`` have each block's effective number of parameters and its prior SD.
+    """
+
+    label: str
+    blocks: tuple[Block, ...]
+
+    @property
+    @abstractmethod
+    def expressions(self) -> tuple[Expression, ...]:
+        """What it computes from the table's numbers and levels."""
+
+    @abstractmethod
+    def columns(self, table: Table) -> Columns:
+        """The term on any rows. A row's columns must not depend on the other rows."""
+
+    @abstractmethod
+    def describe(self, gamma: Array) -> list[Description]: ...
+
+    @property
+    def width(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+    @property
+    def image_columns(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        """The data columns that it reads."""
+        return frozenset(self.image_columns).union(*(e.columns for e in self.expressions))
+
+    @property
+    def interactions(self) -> list[frozenset[str]]:
+        """Sets of columns whose effects depend on each other's values."""
+        return [self.inputs]
+
+    @property
+    def converged(self) -> bool:
+        """Whether any training of its own converged."""
+        return True
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        return ()
+
+    @property
+    def contribution_labels(self) -> list[str]:
+        """The names of its parts in ``Fit.effects``."""
+        return [self.label]
+
+    def contributions(self, table: Table) -> Iterator[Columns]:
+        """Those parts, each measured from its training mean."""
+        yield self.columns(table)
+
+    def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
+        """The inputs that have a precision of their own under ARD."""
+        return {}
+
+    def has_pruned(self, column: str, gamma: Array) -> bool:
+        """Whether the evidence switched off its every path from this one of its inputs."""
+        return False
+
+
+class Learnt(NamedTuple):
+    term: Term
+    columns: Columns  # on the training rows
+
 
 @dataclass(frozen=True)
 class FitContext:
-    """The training rows, as a term sees them.
+    """The training rows and the model so far, as a term sees them while it learns.
 
-    ``regression`` holds the outcome, the family and the terms learnt so far, one row for each row of
-    ``table``. Its first ``len(sources)`` columns are the linear terms', centred and scaled, and
-    ``sources`` names the data columns behind each (none for the intercept). No split may separate
-    rows with the same ``groups`` code.
+    ``regression`` holds the outcome, the family and the terms in ``learnt``, one row for each row of
+    ``table``. Its leading columns are the linear terms', centred and scaled, and ``linear_inputs`` names the
+    data columns behind each (none for the intercept). No split may separate rows of one ``groups`` code.
     """
 
     table: Table
     regression: Regression
-    sources: tuple[frozenset[str], ...]
     groups: Array | None
-    method: str
-    seed: int
-    device: Any
-    progress: bool
-    n_jobs: int | None
-    restarts: int
+    method: Method
+    run: Run
+    prior: object  # the user's ``prior=``
+    linear_inputs: tuple[frozenset[str], ...] = ()
+    learnt: tuple[Learnt, ...] = ()
+
+    def add(self, term: Term, columns: Columns, regression: Regression | None = None) -> FitContext:
+        """With one more term. Its ``columns`` join the regression, unless it gives a new ``regression``."""
+        if regression is None:
+            check_width("the model", self.table.size, self.regression.width + term.width)
+            regression = self.regression.extend(columns.values, columns.offset, term.blocks)
+        return replace(self, regression=regression, learnt=(*self.learnt, Learnt(term, columns)))
 
 
-class Term(Protocol):
-    """A fitted term: a record that holds no training rows."""
+class Stage(IntEnum):
+    """The order in which terms learn. Each sees the regression on those before it."""
 
-    @property
-    def label(self) -> str:
-        """The term as the formula has it."""
-
-    @property
-    def kind(self) -> str:
-        """Its kind in the summary, such as "complex intercept"."""
-
-    @property
-    def covers(self) -> str:
-        """Which of its weights the posterior covers, for the summary."""
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        """The priors of its columns, in their order."""
-
-    def columns(self, table: Table) -> Columns: ...
+    OFFSET = auto()
+    LINEAR = auto()
+    BASIS = auto()  # columns that are known in advance, as a spline's are
+    NETWORK = auto()
+    IMAGE = auto()
+    RANDOM = auto()
 
 
-class Learner(Protocol):
-    """A term whose arguments and data are checked, and whose long work is still to do."""
+class Learner(ABC):
+    """A term whose arguments are checked, and whose long work is still to do.
 
-    def learn(self, context: FitContext) -> tuple[Term, Columns]:
-        """Return the fitted term, and its columns on the training rows."""
+    ``name`` is its function in a formula, and ``signature`` tells the formula how to read its arguments.
+    """
+
+    name: ClassVar[str]
+    signature: ClassVar[Signature] = Signature()
+    stage: ClassVar[Stage] = Stage.BASIS
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, formula: Formula, table: Table, family: Family) -> list[Self]:
+        """Check the formula's terms of this kind against the training rows, quickly."""
+
+    def load(self, progress: bool) -> Learner:
+        """Read files and fetch weights. All terms do this before any is trained, so no mistake waits."""
+        return self
+
+    def shared_features(self, run: Run) -> tuple[Features, ...]:
+        """Work that depends on no outcome and no other row, which a workflow does once for all its fits."""
+        return ()
+
+    @abstractmethod
+    def learn(self, context: FitContext) -> FitContext:
+        """Return ``context.add(term, columns)``."""
+
+
+class CallLearner(Learner):
+    """The usual kind, where each call in the formula is one term."""
+
+    @classmethod
+    def prepare(cls, formula: Formula, table: Table, family: Family) -> list[Self]:
+        return [cls.from_call(call, table) for call in formula.calls_to(cls.name)]
+
+    @classmethod
+    @abstractmethod
+    def from_call(cls, call: Call, table: Table) -> Self: ...
+
+
+TERMS = Registry[Learner]("term")
+
+
+def signatures() -> Mapping[str, Signature]:
+    """What the formula's parser needs to know of the terms."""
+    return {name: kind.signature for name, kind in TERMS.items()}

@@ -7,28 +7,31 @@ Torch is imported only when a formula has such a term.
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Self
 
 import numpy as np
 
 from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.formula.call import Call
+from semireg.formula.call import Call, Signature
+from semireg.formula.expression import Expression
 from semireg.inference.laplace import approximate
+from semireg.inference.methods.base import Run
 from semireg.inference.regression import Block, Regression
-from semireg.terms.base import Columns, FitContext, Learner
+from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Learner, Stage, Term
 from semireg.util.arrays import Array, torch_device
-from semireg.util.records import Record
+from semireg.util.records import require
 from semireg.vision.adjustment.regression_calibration import calibration, gain, unflattened
 from semireg.vision.networks.ensemble import Ensemble
+from semireg.vision.networks.sharing import Features
 from semireg.vision.novelty import ImageProfile
 from semireg.vision.reading.images import Images, read_images
 from semireg.vision.training.options import Options
-
-if TYPE_CHECKING:
-    from semireg.vision.networks.committee import Committee
-    from semireg.vision.training.loop import Task
-    from semireg.vision.training.plan import Plan
+lazy from semireg.vision.adjustment import last_layer
+lazy from semireg.vision.networks.committee import Committee
+lazy from semireg.vision.training.loop import Task
+lazy from semireg.vision.training.members import frozen_features, train_members
+lazy from semireg.vision.training.plan import Plan
 
 # The score's weight is near 1 and the other columns have SDs below 1, so this hardly shrinks them.
 # Shrinking them would hand part of the image's effect back to the covariates.
@@ -38,42 +41,47 @@ DOUBT = 0.75  # the SD of the correction for unread confounding, as a share of i
 NEGLIGIBLE = 0.15  # of a standard error; such doubt would widen an interval by 1%
 
 
-class CNN(Record, tag="term.cnn"):
+class CNN(Term, tag="term.cnn"):
     """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior."""
 
-    label: str
     column: str
     covers: str
-    blocks: tuple[Block, ...]
     ensemble: Ensemble
     fixed: float | None
     profile: ImageProfile
     history: dict[str, Array]
 
     def validate(self) -> None:
-        outputs = self.blocks[0].size if self.fixed is None and self.blocks else 1
-        shapes = {np.shape(weights.get("bias", ())) for weights in self.ensemble.members}
-        if shapes != {(outputs,)} or (self.fixed is None) != bool(self.blocks):
-            raise SemiregError(f"it is damaged: the networks of {self.label} do not fit its weights.")
+        """The layers are checked when they are built, which needs torch."""
+        outputs = self.blocks[0].size if self.blocks else 1
+        require((self.fixed is None) == bool(self.blocks), "networks")
+        for member in self.ensemble.members:
+            require(member["bias"].shape == member["weight"].shape[1:] == (outputs,), "networks")
+        require(self.profile.size == self.ensemble.size, "image statistics")
 
     @property
-    def kind(self) -> str:
-        return "complex intercept"
+    def expressions(self) -> tuple[Expression, ...]:
+        return ()
+
+    @property
+    def image_columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def describe(self, gamma: Array) -> list[Description]:
+        return [Description(self.label, "complex intercept", self.covers)]
 
     @cached_property
     def _committee(self) -> Committee:
-        from semireg.vision.networks.committee import Committee
-
         return Committee(self.ensemble, torch_device(None))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_committee"}
 
     def _read(self, table: Table) -> Images:
         return read_images(table.raw(self.column), self.ensemble.size, table.rows, progress=False)
 
     def columns(self, table: Table) -> Columns:
-        width = sum(block.size for block in self.blocks)
+        width = self.width
         if not table.size:
             return Columns(np.empty((0, width)), novelty=np.empty(0))
         images = self._read(table)
@@ -93,53 +101,80 @@ class CNN(Record, tag="term.cnn"):
         return images, self._committee.saliency(images, weights)
 
 
-def prepare(call: Call, table: Table, progress: bool) -> Learner:
-    """Check the options, fetch the backbone and read every image, so that no mistake waits for training."""
-    column = call.only_argument().column
-    if column is None:
-        raise SemiregError(f"{call.label} takes the plain name of a column of images, as in cnn(image).")
-    options = Options(**call.settings(**asdict(Options())))
-    options.check(call.label)
-    from semireg.vision.training.plan import Plan
+@TERMS.register
+@dataclass(frozen=True)
+class CNNLearner(CallLearner):
+    name = "cnn"
+    signature = Signature(role="image")
+    stage = Stage.IMAGE
 
-    plan = Plan.of(options)
-    return _Learner(
-        call.label, column, plan, read_images(table.raw(column), options.size, table.rows, progress)
-    )
+    label: str
+    column: str
+    options: Options
+    table: Table
+
+    @classmethod
+    def from_call(cls, call: Call, table: Table) -> Self:
+        column = call.only_argument().column
+        if column is None:
+            raise SemiregError(f"{call.label} takes the plain name of a column of images, as in cnn(image).")
+        options = Options(**call.settings(**asdict(Options())))
+        options.check(call.label)
+        return cls(call.label, column, options, table)
+
+    def load(self, progress: bool) -> Learner:
+        plan = Plan.of(self.options)
+        images = read_images(self.table.raw(self.column), self.options.size, self.table.rows, progress)
+        return _LoadedLearner(self.label, self.column, self.options, self.table, plan, images)
+
+    def learn(self, context: FitContext) -> FitContext:
+        return self.load(context.run.progress).learn(context)
+
+
+# A dataclass evaluates its annotations, which would import torch; an alias is evaluated only on demand.
+type _Plan = Plan
 
 
 @dataclass(frozen=True)
-class _Learner:
-    label: str
-    column: str
-    plan: Plan
+class _LoadedLearner(CNNLearner):
+    """With its backbone fetched and every image read."""
+
+    plan: _Plan
     images: Images
 
-    def learn(self, context: FitContext) -> tuple[CNN, Columns]:
-        from semireg.vision.adjustment import last_layer
-        from semireg.vision.training.members import train_members
+    def shared_features(self, run: Run) -> tuple[Features, ...]:
+        if not self.options.frozen:
+            return ()
+        values = frozen_features(self.plan, self.images, torch_device(run.device), run.progress)
+        return (Features.of(self.options.backbone, self.plan.encoder.views, self.images, values),)
 
+    def learn(self, context: FitContext) -> FitContext:
         regression, mode = replace(context.regression, group=None), self.plan.options.last_layer
-        task, device = _task(regression, context.sources, mode == "held_out"), torch_device(context.device)
+        task, device = (
+            _task(regression, context.linear_inputs, mode == "held_out"),
+            torch_device(context.run.device),
+        )
         members = train_members(
             self.plan,
             self.images,
             task,
             context.groups,
-            context.seed,
+            context.run.seed,
             device,
-            context.progress,
-            context.n_jobs,
+            context.run.progress,
+            context.run.n_jobs,
         )
         if mode == "held_out":
-            residuals = task.family.score(task.y[:, None], task.offset[:, None], task.aux[:, None]).eta
+            residuals = task.family.log_likelihood(
+                task.response.column(), task.offset[:, None], task.aux[:, None]
+            ).by_eta
             ensemble, values = last_layer.held_out(members, residuals[:, 0])
         else:
             ensemble, values = last_layer.joint(members, JOINT_COMPONENTS if mode == "joint" else 0, device)
-        blocks: tuple[Block, ...] = (Block(self.label, values.shape[1], PRIOR_SD * regression.unit),)
+        blocks: tuple[Block, ...] = (Block(self.label, values.shape[1], PRIOR_SD * regression.effect_scale),)
         part, kept = Columns(values), self.plan.members
         if mode == "fixed":
-            part, blocks = Columns(values[:, 1:], regression.unit * values[:, 0]), ()
+            part, blocks = Columns(values[:, 1:], regression.effect_scale * values[:, 0]), ()
         elif mode == "held_out":
             repeated = last_layer.repeated(ensemble, members.inputs, device)
             ensemble = last_layer.mixed(ensemble, *_for_the_mean(regression, blocks, values, repeated, kept))
@@ -151,11 +186,11 @@ class _Learner:
             covers=_covers(mode, values.shape[1], kept),
             blocks=blocks,
             ensemble=replace(ensemble, members=ensemble.members[:kept]),
-            fixed=regression.unit if mode == "fixed" else None,
-            profile=ImageProfile.learn(self.images, context.groups, context.seed),
+            fixed=regression.effect_scale if mode == "fixed" else None,
+            profile=ImageProfile.learn(self.images, context.groups, context.run.seed),
             history={name: losses[:kept] for name, losses in members.history.items()},
         )
-        return term, part
+        return context.add(term, part)
 
 
 def _for_the_mean(
@@ -184,29 +219,27 @@ def _corrected(
     values = values + residuals @ slopes
     fit = approximate(regression.extend(values, 0.0, (block,)), bayesian=True)
     doubt = DOUBT * np.abs(slopes @ fit.mode[regression.width : regression.width + block.size])
-    to_covariates = np.linalg.lstsq(covariates, regression.design[:, : len(regression.centre)])[0]
+    to_covariates = np.linalg.lstsq(covariates, regression.design[:, regression.layout.linear])[0]
     linear = fit.covariance[: to_covariates.shape[1], : to_covariates.shape[1]]
     matters = doubt**2 > NEGLIGIBLE**2 * (to_covariates @ linear * to_covariates).sum(1)
     if not matters.any():
         return Columns(values), (block,)
-    allowance = Block(f"{block.name} unread", int(matters.sum()), regression.unit)
-    extra = (residuals * doubt / regression.unit)[:, matters]
+    allowance = Block(f"{block.name} unread", int(matters.sum()), regression.effect_scale)
+    extra = (residuals * doubt / regression.effect_scale)[:, matters]
     return Columns(np.hstack([values, extra])), (block, allowance)
 
 
 def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_covariates: bool) -> Task:
     """What the nets learn, starting from the fit without the image."""
-    from semireg.vision.training.loop import Task
-
     weights, aux = np.split(approximate(regression, bayesian=True).mode, [regression.width])
     linear = regression.design[:, : len(sources)]
     linear = linear[:, np.ptp(linear, axis=0) > 0]
     covariates = (linear - linear.mean(0)) / linear.std(0)
     offset = regression.offset + regression.design @ weights
     targets = covariates if predict_covariates else covariates[:, :0]
-    family, y, unit = regression.family, regression.y, regression.unit
-    information = unit**2 * float(family.curvature(y[:, None], offset[:, None], aux[:, None]).mean())
-    return Task(family, y, offset, covariates, targets, aux, unit, information)
+    family, response, unit = regression.family, regression.response, regression.effect_scale
+    information = unit**2 * float(family.curvature(response.column(), offset[:, None], aux[:, None]).mean())
+    return Task(family, response, offset, covariates, targets, aux, unit, information)
 
 
 def _covers(mode: str, width: int, members: int) -> str:

@@ -13,10 +13,11 @@ from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError, listing
 from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor
+from semireg.inference.regression import MAX_COLUMNS
 from semireg.util.arrays import Array
-from semireg.util.records import Record
+from semireg.util.records import Record, has_shape, require
 
-MAX_COLUMNS = 2_000
+INTERCEPT = "Intercept"
 MAX_CELLS = 1_000_000_000
 
 
@@ -35,6 +36,13 @@ class Coded(Record, tag="coded_factor"):
     names: tuple[str, ...]
     levels: tuple[str, ...] = ()
     coding: Array | None = None
+
+    def validate(self) -> None:
+        require(self.names, "contrasts")
+        if self.coding is None:
+            require(not self.levels, "contrasts")
+        else:
+            require(has_shape(self.coding, len(self.levels), len(self.names)), "contrasts")
 
     def encode(self, values: Values, index: pd.Index) -> Array:
         """The factor's ``values`` as (rows, names)."""
@@ -170,7 +178,7 @@ def _mergeable(pieces: list[dict[str, bool]]) -> tuple[dict[str, bool], dict[str
 def product_names(factors: tuple[Coded, ...]) -> list[str]:
     """The first factor varies fastest, as in statsmodels."""
     if not factors:
-        return ["Intercept"]
+        return [INTERCEPT]
     return [":".join(reversed(parts)) for parts in product(*(factor.names for factor in reversed(factors)))]
 
 

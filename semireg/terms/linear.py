@@ -1,24 +1,20 @@
 """The intercept and all linear terms, on internal columns that do not depend on units or origin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from math import prod
 
 import numpy as np
 
 from semireg.data.table import Table, Values
-from semireg.errors import SemiregError, listing
-from semireg.formula.factors import Factor
-from semireg.terms.coding import (
-    Coded,
-    Evaluated,
-    check_width,
-    full_rank_codings,
-    product_columns,
-    product_names,
-)
+from semireg.formula.expression import Expression
+from semireg.inference.evidence import PRUNED
+from semireg.terms.base import Columns, Description, Relevance, Term
+from semireg.terms.coding import INTERCEPT, Coded, product_columns, product_names
 from semireg.util.arrays import Array, chunks
-from semireg.util.records import Record
+from semireg.util.records import Record, has_shape, require
+
+_ROWS_AT_ONCE = 8192
 
 
 class Product(Record, tag="product"):
@@ -36,6 +32,10 @@ class Product(Record, tag="product"):
         return prod(len(factor.names) for factor in self.factors)
 
     @property
+    def is_categorical(self) -> bool:
+        return all(factor.levels for factor in self.factors)
+
+    @property
     def is_constant(self) -> bool:
         """Whether the columns are indicators that sum to one, as the intercept's is."""
         return all(
@@ -43,10 +43,11 @@ class Product(Record, tag="product"):
         )
 
 
-class Linear(Record, tag="term.linear"):
+class Linear(Term, tag="term.linear"):
     """Internal columns are ``(raw - shift) @ scaling``, and the user's coefficients ``to_user @ weights``.
 
-    ``means`` are those of the raw columns, and ``spread`` their SDs.
+    ``means`` are those of the raw columns, and ``spread`` their SDs. Where the family reports other
+    parameters in place of the intercept, ``intercept_absorbed_by`` names them.
     """
 
     products: tuple[Product, ...]
@@ -54,6 +55,13 @@ class Linear(Record, tag="term.linear"):
     scaling: Array
     means: Array
     spread: Array
+    intercept_absorbed_by: str | None
+
+    def validate(self) -> None:
+        size = sum(item.width for item in self.products)
+        require(size > 0 and size == self.width and has_shape(self.scaling, size, size), "weights")
+        require(len(set(self.names)) == size, "names")
+        require(all(has_shape(array, size) for array in (self.shift, self.means, self.spread)), "weights")
 
     @cached_property
     def names(self) -> list[str]:
@@ -62,11 +70,10 @@ class Linear(Record, tag="term.linear"):
     @cached_property
     def owners(self) -> list[Product]:
         """Each column's product."""
-        return _owners(self.products)
+        return column_owners(self.products)
 
     @cached_property
-    def terms(self) -> dict[str, list[int]]:
-        """Each term's columns."""
+    def columns_by_term(self) -> dict[str, list[int]]:
         found: dict[str, list[int]] = {}
         for column, owner in enumerate(self.owners):
             found.setdefault(owner.label, []).append(column)
@@ -75,61 +82,102 @@ class Linear(Record, tag="term.linear"):
     @cached_property
     def constant(self) -> Array:
         """Marks the columns that sum to one, if there are such."""
-        return _constant(self.products)
+        return constant_columns(self.products)
 
     @cached_property
     def to_user(self) -> Array:
         return self.scaling - np.outer(self.constant, self.shift @ self.scaling)
 
-    def raw(self, table: Table) -> Array:
-        return _raw(self.products, table, lambda factor: factor.expression.evaluate(table))
+    @cached_property
+    def coefficients(self) -> dict[str, int]:
+        """The coefficients that users see, with their columns."""
+        hidden = self.constant & (self.intercept_absorbed_by is not None)
+        return {name: j for j, name in enumerate(self.names) if not hidden[j]}
 
-    def values(self, table: Table) -> Array:
-        design = self.raw(table)
+    @property
+    def absorbed_intercept(self) -> Array:
+        """The combination of weights that the family's parameters take over from the link scale, if any."""
+        return self.to_user[0] if self.intercept_absorbed_by else np.zeros(len(self.names))
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return tuple(factor.expression for item in self.products for factor in item.factors)
+
+    @property
+    def interactions(self) -> list[frozenset[str]]:
+        return [item.inputs for item in self.products]
+
+    def _raw(self, table: Table) -> Array:
+        return raw_columns(self.products, table, lambda factor: factor.expression.evaluate(table))
+
+    def columns(self, table: Table) -> Columns:
+        design = self._raw(table)
         design -= self.shift
-        return _rescale(design, self.scaling)
+        if np.count_nonzero(self.scaling) == len(self.scaling):
+            design *= self.scaling.diagonal()
+        else:
+            for rows in chunks(len(design), _ROWS_AT_ONCE):
+                design[rows] = design[rows] @ self.scaling
+        return Columns(design)
+
+    @property
+    def contribution_labels(self) -> list[str]:
+        others = [label for label in self.columns_by_term if label != INTERCEPT]
+        return [INTERCEPT, *others] if self.constant.any() else others
+
+    def contributions(self, table: Table) -> Iterator[Columns]:
+        """The intercept takes up the other terms' training means."""
+        centred = self._raw(table)
+        if self.constant.any():
+            row = self.means @ self.to_user - self.absorbed_intercept
+            yield Columns(np.tile(row, (table.size, 1)))
+            centred -= self.means
+        for label, columns in self.columns_by_term.items():
+            if label != INTERCEPT:
+                yield Columns(centred[:, columns] @ self.to_user[columns])
+
+    def describe(self, gamma: Array) -> list[Description]:
+        rows = []
+        for label, columns in self.columns_by_term.items():
+            covers = "its coefficient" if len(columns) == 1 else f"its {len(columns)} coefficients"
+            if label != INTERCEPT:
+                rows.append(Description(label, "linear shift", covers))
+            elif self.intercept_absorbed_by:
+                rows.append(Description(self.intercept_absorbed_by, "simple intercept", "all"))
+            else:
+                rows.append(Description(label, "simple intercept", covers))
+        return rows
+
+    def pruned(self, gamma: Array) -> Array:
+        """Which of ``coefficients`` rest on pruned weights alone."""
+        kept = [not b.learnt or b.floor > 0 or g >= PRUNED for b, g in zip(self.blocks, gamma, strict=True)]
+        weights = np.repeat(kept, [block.size for block in self.blocks])
+        return np.count_nonzero(self.to_user[list(self.coefficients.values())][:, weights], axis=1) == 0
+
+    def has_pruned(self, column: str, gamma: Array) -> bool:
+        places = zip(self.coefficients.values(), self.pruned(gamma), strict=True)
+        return all(pruned for j, pruned in places if column in self.owners[j].inputs)
+
+    def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
+        # Two-valued columns are scaled by their range; restate their precision per SD, like the others'.
+        per_sd, found = (self.spread * self.scaling.diagonal()).clip(max=1), {}
+        for block, effective, sd in zip(self.blocks, gamma, sds, strict=True):
+            if block.learnt and not self.constant[(columns := self.columns_by_term[block.name])[0]]:
+                found[block.name] = Relevance(sd**-2 / (per_sd[columns] ** 2).sum(), effective)
+        return found
 
 
-def learn_linear(
-    terms: tuple[tuple[Factor, ...], ...], table: Table, needs_constant: bool
-) -> tuple[Linear, Array]:
-    """Return the term and its internal columns. ``needs_constant`` adds an intercept if nothing is one."""
-    evaluated: dict[str, Evaluated] = {}
-    spanned: set[frozenset[str]] = set()
-    products: tuple[Product, ...] = ()
-    width = 0
-    for term in terms:
-        evaluated |= {f.label: Evaluated(f, table) for f in term if f.label not in evaluated}
-        label = ":".join(factor.label for factor in term) or "Intercept"
-        for coded in full_rank_codings([evaluated[factor.label] for factor in term], spanned):
-            products += (Product(label, tuple(coded)),)
-            width += products[-1].width
-        check_width(f"the linear terms up to {label}", table.size, width)
-    if needs_constant and frozenset() not in spanned:
-        products, width = (Product("Intercept", ()), *products), width + 1
-    names = [name for item in products for name in product_names(item.factors)]
-    if len(set(names)) < width:
-        raise SemiregError(
-            f"two coefficients would be named {max(names, key=names.count)!r}. Rename the column."
-        )
-    if width >= table.size:
-        raise SemiregError(
-            f"the formula has {width} coefficients, but only {table.size} rows are used. Drop terms."
-        )
-    design = _raw(products, table, lambda factor: evaluated[factor.expression.label].values)
-    return _standardise(products, names, design), design
-
-
-def _owners(products: tuple[Product, ...]) -> list[Product]:
+def column_owners(products: tuple[Product, ...]) -> list[Product]:
     return [item for item in products for _ in range(item.width)]
 
 
-def _constant(products: tuple[Product, ...]) -> Array:
+def constant_columns(products: tuple[Product, ...]) -> Array:
     first = next((item for item in products if item.is_constant), None)
-    return np.array([owner is first for owner in _owners(products)], bool)
+    return np.array([owner is first for owner in column_owners(products)], bool)
 
 
-def _raw(products: tuple[Product, ...], table: Table, values: Callable[[Coded], Values]) -> Array:
+def raw_columns(products: tuple[Product, ...], table: Table, values: Callable[[Coded], Values]) -> Array:
+    """The columns as the formula has them, given each factor's ``values``."""
     design, start = np.empty((table.size, sum(item.width for item in products)), order="F"), 0
     for item in products:
         columns = product_columns(
@@ -138,88 +186,3 @@ def _raw(products: tuple[Product, ...], table: Table, values: Callable[[Coded], 
         design[:, start : start + columns.shape[1]] = columns
         start += columns.shape[1]
     return design
-
-
-def _rescale(design: Array, scaling: Array) -> Array:
-    """``design @ scaling``, in place."""
-    if np.count_nonzero(scaling) == len(scaling):
-        design *= scaling.diagonal()
-    else:
-        for rows in chunks(len(design), 8192):
-            design[rows] = design[rows] @ scaling
-    return design
-
-
-def _standardise(products: tuple[Product, ...], names: list[str], design: Array) -> Linear:
-    """Turn ``design`` into the internal columns, in place.
-
-    A column is centred, freed of the lower terms in its own variables (``age:sex`` of ``age`` and ``sex``)
-    and scaled to SD 1, or to a range of 1 if it only tells categories apart.
-    """
-    rows, width = design.shape
-    owners, constant = _owners(products), _constant(products)
-    means, low, high = design.mean(0), design.min(0), design.max(0)
-    if not np.maximum(-low, high).max(initial=0) < 1e150:
-        raise SemiregError("an interaction in the formula is too large to compute. Rescale its columns.")
-    level = high - low <= 1e-14 * np.maximum(-low, high)
-    # Without an intercept, one constant column may stand in for it.
-    flat = level & ~constant & (constant.any() | (high == 0))
-    if flat.any():
-        raise SemiregError(
-            f"the coefficient {listing(np.array(names)[flat])} cannot be estimated: its column is constant "
-            "in the rows used, as when no row has that combination of levels. Drop the term or merge levels."
-        )
-    shift = np.where(constant | ~constant.any(), 0.0, means)
-    design -= shift
-    size = np.sqrt(np.einsum("ij,ij->j", design, design) / rows)
-    spread = np.sqrt((size**2 - (means - shift) ** 2).clip(0))
-    inputs, scaling = [owner.inputs for owner in owners], np.eye(width)
-    for j in np.flatnonzero(~constant):
-        lower = [
-            i for i in range(j) if owners[i].label != owners[j].label and inputs[i] and inputs[i] <= inputs[j]
-        ]
-        scale, column = size[j], design[:, j]
-        if lower:
-            basis = design[:, lower] - (constant[lower] * means[lower])
-            fit = np.linalg.lstsq(basis, column)[0]
-            column -= basis @ fit
-            scaling[:, j] -= scaling[:, lower] @ fit
-            scaling[constant, j] += (constant[lower] * means[lower]) @ fit
-            if (scale := np.sqrt(column @ column / rows)) < 1e-11 * size[j]:
-                raise _collinear(
-                    [names[i] for i, weight in zip(lower, fit, strict=True) if abs(weight) > 1e-6 * size[j]]
-                    + [names[j]]
-                )
-        if all(f.levels for f in owners[j].factors) or (not lower and not level[j] and _two_valued(column)):
-            scale = high[j] - low[j]
-        if not scale > 1e-150:
-            raise SemiregError(f"the values of {names[j]} are too small to compute with. Rescale them.")
-        column /= scale
-        scaling[:, j] /= scale
-    _refuse_collinear(design, names)
-    return Linear(products, shift, scaling, means, spread)
-
-
-def _two_valued(column: Array) -> bool:
-    return len(np.unique(column[:64])) <= 2 and bool(
-        ((column == column.min()) | (column == column.max())).all()
-    )
-
-
-def _refuse_collinear(design: Array, names: list[str]) -> None:
-    gram = design.T @ design
-    scale = np.sqrt(gram.diagonal())
-    values, vectors = np.linalg.eigh(gram / np.outer(scale, scale))
-    involved = np.abs(vectors[:, values < 1e-10]).max(1, initial=0) > 1e-4
-    if involved.any():
-        raise _collinear([name for name, is_involved in zip(names, involved, strict=True) if is_involved])
-
-
-def _collinear(names: list[str]) -> SemiregError:
-    remedy = "Drop one term, or merge levels."
-    if any(name.startswith(("cr(", "cs(", "cc(")) or "include_intercept" in name for name in names):
-        remedy = "A full spline basis holds an intercept: give cr() and cc() constraints='center'."
-    return SemiregError(
-        f"the columns {listing(names, 12)} are collinear: one follows from the others, as when a value is "
-        f"given in two units or a combination of levels has no rows. {remedy}"
-    )

@@ -5,26 +5,33 @@ weights, since draws of weights passed through the net itself would wreck its pr
 """
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Self
 
 import numpy as np
+lazy from joblib import Parallel, delayed
 
 from semireg.data.table import Table
 from semireg.errors import SemiregError, check_count
 from semireg.families.gaussian import Gaussian
-from semireg.formula.call import Call
+from semireg.families.response import Response
+from semireg.formula.call import Call, Signature
+from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor
+from semireg.inference.evidence import PRUNED
 from semireg.inference.laplace import Laplace, approximate, row_information
 from semireg.inference.network import Layer, Trained, train
 from semireg.inference.regression import Block, Regression
-from semireg.terms.base import Columns, FitContext
+from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Relevance, Stage, Term
 from semireg.terms.coding import Coded, Evaluated, check_width
-from semireg.terms.prior import SLOPE_SD
+from semireg.terms.linear_prior import SLOPE_SD
 from semireg.util.arrays import Array
+from semireg.util.notices import Notice
 from semireg.util.progress import bar
-from semireg.util.records import Record
+from semireg.util.records import Record, has_shape, require
 
-MOST_ROWS = 20_000  # for the nets that predict linear columns
+MOST_ROWS, _HIDDEN = 20_000, 8  # for the nets that predict linear columns
+_INFORMED = 0.01  # the least information, beside the prior's 1, that a direction needs to be sampled
+_PRUNED_SD = 1e-5  # it stands for zero in a pruned input's alpha
 
 
 class Inputs(Record, tag="mlp_inputs"):
@@ -42,24 +49,49 @@ class Inputs(Record, tag="mlp_inputs"):
         return (np.hstack([factor.columns(table) for factor in self.factors]) - self.means) / self.spread
 
 
-class Network(Record, tag="term.mlp"):
-    """``features @ mixing`` is the offset, then the columns. ``alpha`` and ``gamma`` are by input."""
+class MLP(Term, tag="term.mlp"):
+    """``features @ to_columns`` is the offset, then the columns. ``alpha`` and ``gamma`` are by input."""
 
-    kind: ClassVar[str] = "complex intercept"
-
-    label: str
     covers: str
-    inputs: Inputs
+    scaled_inputs: Inputs
     layer: Layer
     predictors: tuple[Layer, ...]
-    mixing: Array
-    blocks: tuple[Block, ...]
+    to_columns: Array
     alpha: Array
     gamma: Array
-    warnings: tuple[str, ...]
+    settled: bool
+
+    def validate(self) -> None:
+        count = len(self.scaled_inputs.factors)
+        require(has_shape(self.alpha, count) and has_shape(self.gamma, count), "inputs")
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return tuple(factor.expression for factor in self.scaled_inputs.factors)
+
+    @property
+    def converged(self) -> bool:
+        return self.settled
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        text = f"the evidence procedure for {self.label} did not converge. Try fewer hidden units."
+        return () if self.settled else (Notice("network_not_converged", text),)
+
+    def describe(self, gamma: Array) -> list[Description]:
+        return [Description(self.label, "complex intercept", self.covers)]
+
+    def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
+        each = zip(self.expressions, self.alpha, self.gamma, strict=True)
+        return {expression.label: Relevance(alpha, effective) for expression, alpha, effective in each}
+
+    def has_pruned(self, column: str, gamma: Array) -> bool:
+        # A further block is a second path from the inputs, which ARD does not prune with the first.
+        each = zip(self.expressions, self.gamma, strict=True)
+        return len(self.blocks) == 1 and all(g < PRUNED for e, g in each if column in e.columns)
 
     def columns(self, table: Table) -> Columns:
-        result = _features(self.inputs.values(table), self.layer, self.predictors) @ self.mixing
+        result = _features(self.scaled_inputs.values(table), self.layer, self.predictors) @ self.to_columns
         return Columns(result[:, 1:], result[:, 0])
 
 
@@ -69,31 +101,55 @@ def _features(inputs: Array, layer: Layer, predictors: tuple[Layer, ...]) -> Arr
     return np.column_stack([np.ones(len(inputs)), inputs, *predicted, *layer.linearise(inputs)])
 
 
+@TERMS.register
 @dataclass(frozen=True)
-class _Learner:
+class MLPLearner(CallLearner):
+    name = "mlp"
+    signature = Signature(takes_dot=True)
+    stage = Stage.NETWORK
+
     label: str
     inputs: Inputs
     hidden: int
 
-    def learn(self, context: FitContext) -> tuple[Network, Columns]:
+    @classmethod
+    def from_call(cls, call: Call, table: Table) -> Self:
+        hidden = call.settings(hidden=8)["hidden"]
+        check_count(f"hidden in {call.label}", hidden, 1, 200)
+        if not call.arguments:
+            raise SemiregError(f"{call.label} has no inputs. Name its columns, as in mlp(age, sex).")
+        arguments = {argument.label: argument for argument in call.arguments}.values()
+        factors = [Evaluated(Factor(argument), table) for argument in arguments]
+        coded = tuple(factor.coded(reduced=len(factor.levels) == 2) for factor in factors)
+        check_width(call.label, table.size, (sum(len(factor.names) for factor in coded) + 2) * hidden)
+        raw = Inputs(coded, np.zeros(1), np.ones(1))
+        values = raw.values(table)
+        starts = np.cumsum(raw.sizes) - raw.sizes
+        for factor, extent in zip(factors, np.add.reduceat(np.ptp(values, axis=0), starts), strict=True):
+            if extent < 1e-150:
+                raise SemiregError(f"{factor.label} in {call.label} is constant in the rows used. Remove it.")
+        spread = np.repeat(np.sqrt(np.add.reduceat(values.var(0), starts)), raw.sizes)
+        return cls(call.label, replace(raw, means=values.mean(0), spread=spread), int(hidden))
+
+    def learn(self, context: FitContext) -> FitContext:
         inputs, base = self.inputs.values(context.table), approximate(context.regression)
         own = [frozenset(factor.expression.columns) for factor in self.inputs.factors]
-        shared = np.repeat([names in context.sources for names in own], self.inputs.sizes)
+        shared = np.repeat([names in context.linear_inputs for names in own], self.inputs.sizes)
         net, predictors = self._train(base, inputs, context, frozenset().union(*own))
         features = _features(inputs, net.layer, predictors)
         _, direct, predicted, value, jacobian = np.split(
             np.eye(features.shape[1]), np.cumsum([1, len(shared), len(predictors), 1]), axis=1
         )
-        information, unit = row_information(context.regression, base.mode), context.regression.unit
+        information, unit = row_information(context.regression, base.mode), context.regression.effect_scale
 
         # Scaled by their prior SDs, the weights that were not pruned are standard normal.
         sds = np.repeat(net.sds, np.append(self.inputs.sizes, [1, 1]) * self.hidden)
         basis, mode = (jacobian * sds)[:, sds > 0], net.layer.vector[sds > 0] / sds[sds > 0]
         covers = f"all {len(sds)} weights, linearised"
-        sampled = context.method not in ("evidence_ard", "mle")
+        sampled = context.method.samples_scales
         if sampled:
-            turn = _informed_directions(features @ basis, information)
-            basis, mode = basis @ turn, mode @ turn
+            directions = _informed_directions(features @ basis, information)
+            basis, mode = basis @ directions, mode @ directions
             covers += f" in the {len(mode)} directions that the data inform"
         # Direct paths keep some uncertainty about inputs that the evidence pruned.
         direct = direct[:, ~shared & sampled]
@@ -102,22 +158,23 @@ class _Learner:
             Block(self.label, direct.shape[1], unit / np.sqrt(len(own)), learnt=True),
             Block(self.label, len(predictors), SLOPE_SD * unit),
         )
-        mixing = np.column_stack([value[:, 0] - basis @ mode, basis, direct, predicted])
-        unsettled = f"the evidence procedure for {self.label} did not converge. Try fewer hidden units."
-        term = Network(
+        to_columns = np.column_stack([value[:, 0] - basis @ mode, basis, direct, predicted])
+        if shared.any():
+            covers += "; a linear term in one of its inputs is only the trend"
+        term = MLP(
             label=self.label,
-            covers=covers + "; a linear term in one of its inputs is only the trend" * bool(shared.any()),
-            inputs=self.inputs,
+            covers=covers,
+            scaled_inputs=self.inputs,
             layer=net.layer,
             predictors=predictors,
-            mixing=_identify(mixing, features, shared, information),
+            to_columns=_identify(to_columns, features, shared, information),
             blocks=tuple(block for block in blocks if block.size),
-            alpha=np.maximum(net.sds[:-2], 1e-5) ** -2,
+            alpha=np.maximum(net.sds[:-2], _PRUNED_SD) ** -2,
             gamma=net.gamma[:-2],
-            warnings=() if net.converged else (unsettled,),
+            settled=net.converged,
         )
-        result = features @ term.mixing
-        return term, Columns(result[:, 1:], result[:, 0])
+        result = features @ term.to_columns
+        return context.add(term, Columns(result[:, 1:], result[:, 0]))
 
     def _train(
         self, base: Laplace, inputs: Array, context: FitContext, used: frozenset[str]
@@ -127,32 +184,37 @@ class _Learner:
         Those predictions enter the model nearly unpenalised. Otherwise, shrinking the net would push
         the inputs' effect into the coefficients of columns that are correlated with them.
         """
-        from joblib import Parallel, delayed
-
+        starts = context.method.network_starts
         rows = slice(None, None, 1 + len(inputs) // MOST_ROWS)
         columns = [
-            context.regression.design[rows, j] for j, names in enumerate(context.sources) if not names <= used
+            context.regression.design[rows, j]
+            for j, names in enumerate(context.linear_inputs)
+            if not names <= used
         ]
-        problems = [(base, inputs, self.hidden)] * context.restarts
-        problems += [(_about_its_mean(column), inputs[rows], 8) for column in columns if np.ptp(column) > 0]
+        problems = [(base, inputs, self.hidden)] * starts
+        problems += [
+            (_about_its_mean(column), inputs[rows], _HIDDEN) for column in columns if np.ptp(column) > 0
+        ]
         jobs = (
-            delayed(train)(start, values, self.inputs.sizes, hidden, (context.seed, i))
+            delayed(train)(start, values, self.inputs.sizes, hidden, (context.run.seed, i))
             for i, (start, values, hidden) in enumerate(problems)
         )
         nets = []
-        with bar(self.label, len(problems), context.progress) as progress:
-            for net in Parallel(context.n_jobs, return_as="generator")(jobs):
+        with bar(self.label, len(problems), context.run.progress) as progress:
+            for net in Parallel(context.run.n_jobs, return_as="generator")(jobs):
                 nets.append(net)
                 progress.update()
-        best = max(nets[: context.restarts], key=lambda net: (net.converged, net.log_evidence))
-        return best, tuple(net.layer for net in nets[context.restarts :] if net.gamma[:-2].any())
+        best = max(nets[:starts], key=lambda net: (net.converged, net.log_evidence))
+        return best, tuple(net.layer for net in nets[starts:] if net.gamma[:-2].any())
 
 
 def _about_its_mean(column: Array) -> Laplace:
     mean, sd, ones = np.array([column.mean()]), float(column.std()), np.ones((len(column), 1))
     blocks = (Block("mean", 1, sd),)
     return approximate(
-        Regression(Gaussian(), column, ones, np.zeros(len(column)), blocks, np.eye(1), mean, mean, sd)
+        Regression(
+            Gaussian(), Response.of(column), ones, np.zeros(len(column)), blocks, np.eye(1), mean, mean, sd
+        )
     )
 
 
@@ -160,34 +222,14 @@ def _informed_directions(columns: Array, information: Array) -> Array:
     """The other directions would only slow a sampler, so they stay at the mode."""
     centred = columns - columns.mean(0)
     values, vectors = np.linalg.eigh((centred.T * information) @ centred)
-    return vectors[:, values >= min(0.01, values.max())]
+    return vectors[:, values >= min(_INFORMED, values.max())]
 
 
-def _identify(mixing: Array, features: Array, shared: Array, weights: Array) -> Array:
+def _identify(to_columns: Array, features: Array, shared: Array, weights: Array) -> Array:
     """Take out of the columns their mean, and their trend in the inputs that are also linear terms."""
     if shared.any():
         lines, root = features[:, : 1 + len(shared)], np.sqrt(weights)[:, None]
-        mixing[1 : 1 + len(shared)][shared] -= np.linalg.lstsq(lines * root, features @ mixing * root)[0][1:][
-            shared
-        ]
-    mixing[0] -= features.mean(0) @ mixing
-    return mixing
-
-
-def prepare(call: Call, table: Table, progress: bool) -> _Learner:
-    hidden = call.settings(hidden=8)["hidden"]
-    check_count(f"hidden in {call.label}", hidden, 1, 200)
-    if not call.arguments:
-        raise SemiregError(f"{call.label} has no inputs. Name its columns, as in mlp(age, sex).")
-    arguments = {argument.label: argument for argument in call.arguments}.values()
-    factors = [Evaluated(Factor(argument), table) for argument in arguments]
-    coded = tuple(factor.coded(reduced=len(factor.levels) == 2) for factor in factors)
-    check_width(call.label, table.size, (sum(len(factor.names) for factor in coded) + 2) * hidden)
-    raw = Inputs(coded, np.zeros(1), np.ones(1))
-    values = raw.values(table)
-    starts = np.cumsum(raw.sizes) - raw.sizes
-    for factor, extent in zip(factors, np.add.reduceat(np.ptp(values, axis=0), starts), strict=True):
-        if extent < 1e-150:
-            raise SemiregError(f"{factor.label} in {call.label} is constant in the rows used. Remove it.")
-    spread = np.repeat(np.sqrt(np.add.reduceat(values.var(0), starts)), raw.sizes)
-    return _Learner(call.label, replace(raw, means=values.mean(0), spread=spread), int(hidden))
+        slopes = np.linalg.lstsq(lines * root, features @ to_columns * root)[0][1:]
+        to_columns[1 + np.flatnonzero(shared)] -= slopes[shared]
+    to_columns[0] -= features.mean(0) @ to_columns
+    return to_columns

@@ -1,29 +1,44 @@
 """``offset(x)``: a column whose coefficient is 1."""
 
-from typing import ClassVar
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from semireg.data.table import Table
-from semireg.formula.call import Call
+from semireg.formula.call import Call, Signature
 from semireg.formula.expression import Expression
-from semireg.inference.regression import Block
-from semireg.terms.base import Columns
-from semireg.util.records import Record
+from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Stage, Term
+from semireg.util.arrays import Array
 
 
-class Offset(Record, tag="term.offset"):
-    kind: ClassVar[str] = "offset"
-    covers: ClassVar[str] = "fixed at 1"
-    blocks: ClassVar[tuple[Block, ...]] = ()
-
-    label: str
+class Offset(Term, tag="term.offset"):
     expression: Expression
+
+    @property
+    def expressions(self) -> tuple[Expression, ...]:
+        return (self.expression,)
 
     def columns(self, table: Table) -> Columns:
         return Columns(np.empty((table.size, 0)), self.expression.numbers(table))
 
+    def describe(self, gamma: Array) -> list[Description]:
+        return [Description(self.label, "offset", "fixed at 1")]
 
-def learn_offset(call: Call, table: Table) -> Offset:
-    call.settings()
-    return Offset(call.label, call.only_argument().freeze(table))
+
+@TERMS.register
+@dataclass(frozen=True)
+class OffsetLearner(CallLearner):
+    name = "offset"
+    signature = Signature(has_effect=False)
+    stage = Stage.OFFSET
+
+    term: Offset
+
+    @classmethod
+    def from_call(cls, call: Call, table: Table) -> Self:
+        call.settings()
+        return cls(Offset(call.label, (), call.only_argument().freeze(table)))
+
+    def learn(self, context: FitContext) -> FitContext:
+        return context.add(self.term, self.term.columns(context.table))

@@ -1,32 +1,31 @@
 """Array types, and the choice between NumPy and torch for code that runs on both."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+import scipy.special
 from numpy.typing import NDArray
+lazy import torch
 
 from semireg.errors import SemiregError
 
 type Array = NDArray[Any]
-type Tensor = Any  # a NumPy array or a torch tensor
+type Tensor = Any  # a NumPy array or a torch tensor, which share no static type
+type Rows = Array | slice  # places, a mask or a slice
+type Device = str | torch.device | None  # what ``device=`` takes
 
 
-def namespace(x: Tensor) -> Any:
+def namespace(x: Tensor) -> ModuleType:
     """The library that ``x`` belongs to."""
-    if isinstance(x, np.ndarray):
-        return np
-    import torch
-
-    return torch
+    return np if isinstance(x, np.ndarray) else torch
 
 
-def special(x: Tensor) -> Any:
+def special(x: Tensor) -> ModuleType:
     """The special functions for ``x``."""
-    if isinstance(x, np.ndarray):
-        import scipy.special
-
-        return scipy.special
-    return namespace(x).special
+    return scipy.special if isinstance(x, np.ndarray) else torch.special
 
 
 def to_numpy(x: Tensor) -> Array:
@@ -35,18 +34,22 @@ def to_numpy(x: Tensor) -> Array:
 
 def like(x: Array, other: Tensor) -> Tensor:
     """``x`` in the library, and on the device, of ``other``."""
-    return x if isinstance(other, np.ndarray) else namespace(other).tensor(x, device=other.device)
+    return x if isinstance(other, np.ndarray) else torch.tensor(x, device=other.device)
 
 
 def chunks(size: int, step: int) -> list[slice]:
+    """Slices of at most ``step`` that cover ``size`` places."""
     step = max(step, 1)
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def torch_device(device: Any) -> Any:
-    """The torch device that ``device=`` names; for None, a GPU if there is one."""
-    import torch
+def spans(sizes: Iterable[int]) -> list[slice]:
+    """Consecutive slices of these sizes."""
+    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
+
+def torch_device(device: Device) -> torch.device:
+    """The torch device that ``device=`` names; for None, a GPU if there is one."""
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
+lazy from platformdirs import user_cache_path
+
 
 def cache_folder(name: str) -> Path:
     """A folder that only the user can read, under ``SEMIREG_CACHE`` or the system's cache folder."""
-    from platformdirs import user_cache_path
-
     folder = Path(os.environ.get("SEMIREG_CACHE") or user_cache_path("semireg")) / name
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder

@@ -2,7 +2,9 @@
 
 import os
 import sys
-from typing import Any
+
+# tqdm.auto warns in notebooks that lack ipywidgets; the plain bar works in all of them.
+lazy from tqdm import tqdm
 
 
 class _Silent:
@@ -23,11 +25,6 @@ def visible(show: bool) -> bool:
     return show and ("ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty()))
 
 
-def bar(description: str, total: int | None, show: bool) -> Any:
+def bar(description: str, total: int | None, show: bool) -> tqdm | _Silent:
     """A context manager with ``update(n)``."""
-    if not visible(show):
-        return _Silent()
-    # tqdm.auto warns in notebooks that lack ipywidgets; the plain bar works in all of them.
-    from tqdm import tqdm
-
-    return tqdm(desc=description, total=total, delay=1, leave=False)
+    return tqdm(desc=description, total=total, delay=1, leave=False) if visible(show) else _Silent()

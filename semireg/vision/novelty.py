@@ -7,7 +7,7 @@ from scipy.special import logsumexp, softmax, stdtrit
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array, chunks
-from semireg.util.records import Record
+from semireg.util.records import Record, has_shape, require
 from semireg.vision.appearance import describe
 from semireg.vision.reading.images import Images
 
@@ -49,7 +49,14 @@ class ImageProfile(Record, tag="image_profile"):
             mixture(statistics[folds != fold])._distance(statistics[folds == fold])
             for fold in np.unique(folds)
         ]
-        return replace(mixture(statistics), threshold=_threshold(np.concatenate(held_out), units.max() + 1))
+        return replace(
+            mixture(statistics), threshold=_threshold(np.concatenate(held_out), int(units.max()) + 1)
+        )
+
+    def validate(self) -> None:
+        components, size = self.means.shape
+        shapes = has_shape(self.whitening, components, size, size) and has_shape(self.heights, components)
+        require(shapes and components, "image statistics")
 
     def score(self, images: Images) -> Array:
         if images.shape[1:] != (self.size, self.size, 3):

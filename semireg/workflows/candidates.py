@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+lazy from scipy import stats
 
 from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError
@@ -14,6 +14,7 @@ from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor
 from semireg.formula.parser import Formula
 from semireg.terms.coding import Evaluated
+from semireg.terms.mlp import MLPLearner
 from semireg.util.arrays import Array
 
 
@@ -28,14 +29,16 @@ class Candidates:
     @classmethod
     def read(cls, formula: Formula) -> Candidates:
         refused = [":".join(factor.label for factor in term) for term in formula.linear if len(term) > 1]
-        refused += [call.label for call in formula.calls if call.function in ("s", "cnn")]
+        refused += [
+            c.label for c in formula.calls if c.signature.has_effect and c.function != MLPLearner.name
+        ]
         if refused:
             raise SemiregError(
                 "select_inputs() chooses among tabular inputs, and its networks find curves and "
                 f"interactions. Remove {refused[0]}, and list the candidates as in 'y ~ a + b + c'."
             )
         found = [factor.expression for term in formula.linear for factor in term]
-        for call in (call for call in formula.calls if call.function == "mlp"):
+        for call in formula.calls_to(MLPLearner.name):
             if call.options:
                 raise SemiregError(
                     f"remove the options from {call.label}; select_inputs() has hidden= for them."
@@ -43,7 +46,7 @@ class Candidates:
             found += call.arguments
         if not found:
             raise SemiregError("the formula names no candidate. Write 'y ~ a + b + c' or 'y ~ .'.")
-        kept = tuple(call for call in formula.calls if call.function != "mlp")
+        kept = tuple(call for call in formula.calls if not call.signature.has_effect)
         return cls(formula.outcome, {expression.label: expression for expression in found}, kept)
 
     def formula(self, names: Sequence[str], hidden: int) -> Formula:
@@ -52,7 +55,10 @@ class Candidates:
         terms, calls = [_typed(expression) for expression in inputs], self.kept
         if hidden:
             terms = [f"mlp({', '.join(terms)}, hidden={hidden})"]
-            calls, inputs = (Call("mlp", terms[0], inputs, {"hidden": hidden}), *calls), ()
+            calls, inputs = (
+                (Call(MLPLearner.name, MLPLearner.signature, terms[0], inputs, {"hidden": hidden}), *calls),
+                (),
+            )
         text = f"{_typed(self.outcome)} ~ {' + '.join([*terms, *(call.label for call in self.kept)])}"
         return Formula(text, self.outcome, ((), *((Factor(expression),) for expression in inputs)), calls)
 

@@ -1,6 +1,7 @@
 """The rows of a workflow: read and checked once, so that every fit on a part of them agrees."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +12,17 @@ from semireg import api
 from semireg.data.rows import MISSING, dropped_rows
 from semireg.data.schema import read_columns, read_new
 from semireg.data.source import Source
-from semireg.data.table import Levels, Table
-from semireg.errors import SemiregError, check_choice, check_count, gathered_warnings, suggestion, warn
+from semireg.data.table import Levels, Values
+from semireg.errors import SemiregError, check_choice, check_count, suggestion
 from semireg.evaluation.held_out import HeldOut, cut_off, score_rows
 from semireg.families import FAMILIES, Family
+from semireg.families.response import Response
 from semireg.fitted import Fit
 from semireg.formula.parser import Formula
-from semireg.model.problem import read_problem, read_sample
-from semireg.terms import LEARNERS
-from semireg.util.arrays import Array, torch_device
+from semireg.inference.methods.base import Run
+from semireg.model.problem import Problem, read_problem, read_sample
+from semireg.util.arrays import Array, Rows
+from semireg.util.notices import gathered_notices
 from semireg.vision.networks.sharing import Features, sharing
 
 
@@ -34,7 +37,7 @@ class Cohort:
     used: Array
     index: pd.Index
     family: Family
-    y: Array
+    response: Response
     groups: Array | None
     options: dict[str, Any]
     features: tuple[Features, ...] = ()
@@ -43,33 +46,32 @@ class Cohort:
     def seed(self) -> int:
         return int(self.options["seed"])
 
-    def fit(self, formula: Formula, rows: Any = slice(None), **changes: Any) -> Fit:
+    def fit(self, formula: Formula, rows: Rows = slice(None), **changes: Any) -> Fit:
         return api.fit(formula, self.frame.iloc[rows], **self.options | changes)
 
     def test(
         self, formula: Formula, test: Array, sensitivity: float | None = None, **changes: Any
     ) -> HeldOut:
         """Fit to all rows but those at the places ``test``, and predict those."""
-        train = np.delete(np.arange(len(self.y)), test)
+        train = np.delete(np.arange(len(self.response)), test)
         try:
             with sharing(self.features):
                 fit = self.fit(formula, train, **changes)
                 table = read_new(fit._state.model.variables, self.frame.iloc[test])
-                found = score_rows(fit._state, table, self.y[test])
+                found = score_rows(fit._state, table, self.response[test])
         except SemiregError as error:
             raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
         if sensitivity is None:
             return found
-        return found.cut(cut_off(self.y[train], fit.fittedvalues.to_numpy(), sensitivity))
+        return found.cut(cut_off(self.response.value[train], fit.fittedvalues.to_numpy(), sensitivity))
 
 
 def read_cohort(
-    formula: Formula, source: Source, groups: str | None, given: dict[str, Any]
-) -> tuple[Cohort, Table]:
-    """Also returns the rows as a fit to all of them would see them."""
+    formula: Formula, source: Source, groups: str | None, given: Mapping[str, object]
+) -> tuple[Cohort, Problem]:
+    """Also returns the problem that a fit to all the rows would have."""
     options: dict[str, Any] = _fit_options(given) | {"groups": groups, "progress": False, "n_jobs": 1}
-    kind = FAMILIES[options["family"]]
-    problem = read_problem(formula, source, kind, options["event"], groups, options["missing"])
+    problem = read_problem(formula, source, options["family"], options["event"], groups, options["missing"])
     sample, table = problem.sample, problem.sample.table
     if problem.outcome.source != formula.outcome.source:
         raise SemiregError(
@@ -81,44 +83,36 @@ def read_cohort(
     frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
     used = read_sample(formula, Source(frame), groups, options["missing"]).table.index.to_numpy()
     if sample.dropped:
-        warn(dropped_rows(table.size, sample.total, sample.dropped))
+        dropped_rows(table.size, sample.total, sample.dropped).warn()
     frame = frame.iloc[used].set_axis(table.index)
-    return Cohort(frame, used, whole.index, problem.family, problem.y, problem.splits, options), table
+    return Cohort(
+        frame, used, whole.index, problem.family, problem.response, problem.split_groups, options
+    ), problem
 
 
-def prepared(cohort: Cohort, formula: Formula, table: Table, progress: bool) -> Cohort:
-    """Check the terms on all rows, so that a bad image does not wait for its fold; run frozen backbones."""
-    with gathered_warnings():  # each fit repeats them
-        learners = [LEARNERS[c.function](c, table, progress) for c in formula.calls_to(*LEARNERS)]
-    frozen = [learner for learner in learners if hasattr(learner, "plan") and learner.plan.options.frozen]
-    return replace(
-        cohort, features=tuple(_features(one, cohort.options["device"], progress) for one in frozen)
-    )
+def prepared(cohort: Cohort, problem: Problem, progress: bool) -> Cohort:
+    """Load the terms on all rows, so that a bad image does not wait for its fold; run frozen backbones."""
+    with gathered_notices():  # each fit repeats them
+        learners = [learner.load(progress) for learner in problem.learners]
+    run = Run(cohort.seed, cohort.options["device"], progress, n_jobs=1)
+    return replace(cohort, features=tuple(found for one in learners for found in one.shared_features(run)))
 
 
-def _features(learner: Any, device: Any, progress: bool) -> Features:
-    from semireg.vision.training.members import frozen_features
-
-    plan, images = learner.plan, learner.images
-    values = frozen_features(plan, images, torch_device(device), progress)
-    return Features.of(plan.options.backbone, plan.encoder.views, images, values)
-
-
-def _fit_options(given: dict[str, Any]) -> dict[str, Any]:
+def _fit_options(given: Mapping[str, object]) -> dict[str, Any]:
     parameters = inspect.signature(api.fit).parameters.values()
     options = {p.name: p.default for p in parameters if p.default is not p.empty}
     for name in given.keys() - options.keys():
         raise SemiregError(f"there is no option {name!r}. {suggestion(name, options)}")
     options |= given
-    check_choice("family", options["family"], FAMILIES)
+    options["family"] = FAMILIES.choose(options["family"])
     check_choice("missing", options["missing"], MISSING)
     check_count("seed", options["seed"], 0, 2**32 - 1)
     options["method"] = api.resolve_method(options["method"])
-    options["method"].check()
+    options["method"].check(options["family"])
     return options
 
 
-def _settled(values: Any) -> Any:
+def _settled(values: Values) -> pd.Categorical | pd.Series:
     if isinstance(values, Levels):
         return pd.Categorical.from_codes(values.codes, values.names, values.ordered)
     return pd.Series(values, dtype=values.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from semireg.data.source import Data
 from semireg.errors import SemiregError
 from semireg.evaluation import held_out, scoring
 from semireg.fitted import Fit
@@ -13,7 +14,7 @@ from semireg.results.coefficients import limits
 
 def compare(
     fits: Mapping[str, Fit],
-    data: Any,
+    data: Data,
     groups: str | None = None,
     *,
     threshold: float | Mapping[str, float] | None = None,

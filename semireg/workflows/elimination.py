@@ -73,5 +73,5 @@ class Elimination:
 
 def _relevance(cohort: Cohort, formula: Formula, seed: int) -> tuple[pd.DataFrame, Array]:
     fit = cohort.fit(formula, method=EvidenceARD(restarts=1), seed=seed)
-    mean = fit.fittedvalues.to_numpy()
-    return fit.relevance(), cohort.y - (mean if mean.ndim == 1 else mean @ np.arange(mean.shape[1]))
+    predictions = fit.fittedvalues.to_numpy().reshape(len(cohort.response), -1)
+    return fit.relevance(), cohort.response.value - cohort.family.expected_value(predictions)

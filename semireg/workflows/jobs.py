@@ -1,11 +1,12 @@
 """Run many fits through joblib, and speak of their warnings once."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from semireg.errors import check_count, check_flag, gathered_warnings, warn
+lazy import joblib
+
+from semireg.errors import check_count, check_flag
+from semireg.util.notices import Notice, gathered_notices, warn
 from semireg.util.progress import bar
 
 MOST_QUOTED = 5
@@ -23,16 +24,13 @@ class Workers:
         self._examples: dict[str, str] = {}
 
     def run[T](self, description: str, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        import joblib
-
         streams = joblib.parallel.get_active_backend()[0].supports_return_generator
         pool = joblib.Parallel(self.n_jobs, return_as="generator" if streams else "list")
         results = []
         with bar(description, len(jobs), self.progress) as shown:
-            for result, messages in pool(joblib.delayed(_quietly)(job) for job in jobs):
+            for result, notices in pool(joblib.delayed(_quietly)(job) for job in jobs):
                 results.append(result)
-                # Warnings that differ only in their figures, or in a network's inputs, are one warning.
-                kinds = {re.sub(r"mlp\(.*\)|(?<!\w)\d[\d.,]*", "", message): message for message in messages}
+                kinds = {notice.code: notice.text for notice in notices}
                 self._counts.update(kinds.keys())
                 self._examples = kinds | self._examples
                 shown.update(1)
@@ -47,9 +45,9 @@ class Workers:
         if len(self._counts) > MOST_QUOTED:
             lines.append(f"There were {len(self._counts) - MOST_QUOTED} other, rarer warnings.")
         if lines:
-            warn("\n".join(lines))
+            warn("workflow_fits", "\n".join(lines))
 
 
-def _quietly(job: Callable[[], Any]) -> tuple[Any, list[str]]:
-    with gathered_warnings() as messages:
-        return job(), messages
+def _quietly[T](job: Callable[[], T]) -> tuple[T, list[Notice]]:
+    with gathered_notices() as notices:
+        return job(), notices

@@ -4,20 +4,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
+lazy from matplotlib.axes import Axes
 
 from semireg import api
-from semireg.data.source import Source
-from semireg.errors import SemiregError, check_count, check_fraction, listing, warn
+from semireg.data.source import Data, Source
+from semireg.errors import SemiregError, check_count, check_fraction, listing
 from semireg.evaluation import scoring
 from semireg.evaluation.held_out import HeldOut, cut_off
 from semireg.fitted import Fit
 from semireg.inference.methods import EvidenceARD
 from semireg.plots.selection import selection_scores
 from semireg.util.arrays import Array
+from semireg.util.notices import warn
 from semireg.workflows.candidates import Candidates, association
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.elimination import Elimination
@@ -69,14 +71,14 @@ class Selection:
             lines.append(f"Cut-off from the training rows: {self.threshold:.3g}")
         return "\n".join([*lines, OPTIMISTIC])
 
-    def plot(self, score: str | None = None, ax: Any = None) -> Any:
+    def plot(self, score: str | None = None, ax: Axes | None = None) -> Axes:
         """Validation ``"auc"`` (the default, if any) or ``"cross_entropy"`` by inputs and hidden units."""
         return selection_scores(self.scores, score, ax)
 
 
 def select_inputs(
     formula: str,
-    data: Any,
+    data: Data,
     sizes: Iterable[int] = range(6, 13),
     hidden: Iterable[int] = (0, 2, 4, 10),
     restarts: int = 10,
@@ -86,7 +88,7 @@ def select_inputs(
     groups: str | None = None,
     sensitivity: float = 0.9,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[api.FitOptions],
 ) -> Selection:
     """Choose inputs and hidden units by automatic relevance determination and cross-validation.
 
@@ -113,7 +115,7 @@ def select_inputs(
     sizes, hidden = _counts("sizes", sizes, 1, 100_000), _counts("hidden", hidden, 0, 200)
     check_count("folds", folds, 2, 100_000)
     check_fraction("sensitivity", 0.5 if sensitivity == 1 else sensitivity)
-    if options.get("method", "evidence_ard") != "evidence_ard" or options.get("prior") is not None:
+    if options.get("method", EvidenceARD.name) != EvidenceARD.name or options.get("prior") is not None:
         raise SemiregError(
             "select_inputs() learns its priors by 'evidence_ard'. Leave method= and prior= out."
         )
@@ -121,16 +123,18 @@ def select_inputs(
     parsed = api.parse(formula, source, groups)
     candidates = Candidates.read(parsed)
     largest = candidates.formula(list(candidates.inputs), max(hidden[-1], 1))
-    cohort, table = read_cohort(largest, source, groups, options | {"method": EvidenceARD(1)})
-    cohort = prepared(cohort, largest, table, progress)
+    cohort, problem = read_cohort(largest, source, groups, {**options, "method": EvidenceARD(1)})
+    table, y = problem.sample.table, cohort.response.value
+    cohort = prepared(cohort, problem, progress)
     sizes = sorted({min(size, len(candidates.inputs)) for size in sizes})
     tests, bases = test_sets(Splitter(cohort, largest, table, []).folds(folds)), candidates.bases(table)
-    strongest = sorted(bases, key=lambda name: -association(bases[name], cohort.y - cohort.y.mean()))
+    strongest = sorted(bases, key=lambda name: -association(bases[name], y - y.mean()))
     redundant = candidates.redundant(strongest, table, tests) if 0 in hidden else []
     if redundant:
         warn(
+            "redundant_inputs",
             f"the perceptron leaves out {listing(redundant)}: collinear with candidates that say more about "
-            "the outcome. To choose differently, drop the others from the formula."
+            "the outcome. To choose differently, drop the others from the formula.",
         )
 
     search = _Search(Elimination(cohort, candidates, bases, redundant, sizes, restarts, workers), tests)
@@ -212,7 +216,9 @@ def _key(inputs: list[str], hidden: int) -> tuple[tuple[str, ...], int]:
 
 
 def _threshold(cohort: Cohort, fit: Fit, sensitivity: float) -> float | None:
-    return cut_off(cohort.y, fit.fittedvalues.to_numpy(), sensitivity) if fit.family == "bernoulli" else None
+    if not cohort.family.predicts_risk:
+        return None
+    return cut_off(cohort.response.value, fit.fittedvalues.to_numpy(), sensitivity)
 
 
 def _counts(name: str, values: Any, least: int, most: int) -> list[int]:

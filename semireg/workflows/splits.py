@@ -6,22 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from semireg.data.table import Levels, Table
-from semireg.errors import SemiregError, listing, warn
+from semireg.errors import SemiregError, listing
 from semireg.formula.expression import Expression
 from semireg.formula.parser import Formula
 from semireg.util.arrays import Array
+from semireg.util.notices import warn
 from semireg.workflows.cohort import Cohort
 
 TRIES = 20
 MOST_UNSCORED = 0.1
-
-
-def strata_of(values: Array, classes: bool = False) -> Array:
-    """Codes of the distinct values, or of their deciles if they are measurements."""
-    distinct, codes = np.unique(values, return_inverse=True)
-    if classes or len(distinct) <= 10:
-        return codes
-    return np.searchsorted(np.nanquantile(values, np.arange(1, 10) / 10), values)
 
 
 class Splitter:
@@ -31,8 +24,8 @@ class Splitter:
         self.grouped, self.rng = cohort.groups is not None, np.random.default_rng(cohort.seed)
         self.unit = "groups" if self.grouped else "rows"
         self.units = np.arange(table.size) if cohort.groups is None else cohort.groups
-        self.count, self.needs = int(self.units.max()) + 1, _needs(cohort, formula, table)
-        outcome = strata_of(cohort.y, cohort.family.link == "logit")
+        self.count, self.needs = int(self.units.max()) + 1, _required_rows(cohort, formula, table)
+        outcome = cohort.family.strata(cohort.response)
         self.strata = np.unique(np.column_stack([outcome, *strata]), axis=0, return_inverse=True)[1].ravel()
         # A group goes by the rarest stratum that it holds, and by how many such rows it has.
         rarity = np.bincount(self.strata)[self.strata] * (self.strata.max() + 1) + self.strata
@@ -44,13 +37,11 @@ class Splitter:
 
     def folds(self, folds: int) -> Array:
         if folds > self.count:
+            why = " Each group, of groups= or else of (1 | group), stays in one fold." if self.grouped else ""
             raise SemiregError(
-                f"folds={folds} is more than the {self.count} {self.unit} to split. "
-                "Lower it."
-                + " Each group, of groups= or else of (1 | group), stays in one fold."
-                * self.grouped
+                f"folds={folds} is more than the {self.count} {self.unit} to split. Lower it.{why}"
             )
-        split, reasons = self._best(lambda: self._deal(np.arange(self.count) % folds, folds), self.grouped)
+        split, reasons = self._best(lambda: self._assign(np.arange(self.count) % folds, folds), self.grouped)
         self._report([split], reasons, len(split))
         return split
 
@@ -63,7 +54,7 @@ class Splitter:
 
         def draw() -> Array:
             taken = np.diff(np.floor(np.arange(self.count + 1) * share + self.rng.uniform(0.01, 0.99)))
-            return self._deal(np.where(taken > 0, 0, -2), int(np.ceil(2 / min(share, 1 - share))))
+            return self._assign(np.where(taken > 0, 0, -2), int(np.ceil(2 / min(share, 1 - share))))
 
         found = [self._best(draw, False) for _ in range(repeats)]
         splits = [split for split, _ in found]
@@ -71,14 +62,14 @@ class Splitter:
         self._report(splits, reasons, sum(int((split > -2).sum()) for split in splits))
         return [np.flatnonzero(split == 0) for split in splits]
 
-    def _deal(self, labels: Array, block: int) -> Array:
+    def _assign(self, labels: Array, block: int) -> Array:
         """Line the units up so that neighbours are alike, and shuffle the evenly spread labels locally."""
         order = np.lexsort((self.rng.random(self.count), self.size, -self.weight, self.kind))
         kind = self.kind[order]
         blocks = (np.arange(self.count) - np.searchsorted(kind, kind)) // block
-        dealt = np.empty(self.count, np.int32)
-        dealt[order] = labels[np.lexsort((self.rng.random(self.count), blocks, kind))]
-        return dealt[self.units]
+        assigned = np.empty(self.count, np.int32)
+        assigned[order] = labels[np.lexsort((self.rng.random(self.count), blocks, kind))]
+        return assigned[self.units]
 
     def _best(self, draw: Callable[[], Array], balance: bool) -> tuple[Array, list[str]]:
         """The draw that leaves fewest rows unscored and, if ``balance``, has the most alike folds."""
@@ -127,13 +118,14 @@ class Splitter:
                 "or drop the predictor. One that names the group cannot be tested on new groups."
             )
         warn(
+            "unscored_rows",
             f"{lost:,} of {tested:,} rows to be held out were trained on instead, and are not scored: "
-            f"{cause}. Merge rare levels to score them."
+            f"{cause}. Merge rare levels to score them.",
         )
 
 
 @dataclass(frozen=True)
-class _Need:
+class _Required:
     """Kinds of row that every fit must see. ``codes`` index ``names``; -1 is no such kind."""
 
     codes: Array
@@ -141,7 +133,7 @@ class _Need:
     is_outcome: bool = False
 
 
-def _needs(cohort: Cohort, formula: Formula, table: Table) -> list[_Need]:
+def _required_rows(cohort: Cohort, formula: Formula, table: Table) -> list[_Required]:
     def levels(expression: Expression) -> tuple[Array, list[str]]:
         values = expression.freeze(table).evaluate(table)
         if isinstance(values, Levels):
@@ -151,12 +143,11 @@ def _needs(cohort: Cohort, formula: Formula, table: Table) -> list[_Need]:
         return differs - 1, [f"{expression.label} other than {usual.flat[0]:g}"]
 
     needs = []
-    if cohort.family.link == "logit":
-        family, classes = vars(cohort.family), cohort.y.astype(int)
-        names = family.get("levels") or (family["other"], family["event"])
-        needs.append(_Need(classes, [f"the outcome {formula.outcome.label} = {n!r}" for n in names], True))
+    if classes := cohort.family.class_names:
+        names = [f"the outcome {formula.outcome.label} = {name!r}" for name in classes]
+        needs.append(_Required(cohort.response.value.astype(int), names, is_outcome=True))
     terms = [[factor.expression for factor in term] for term in formula.linear if term]
-    terms += [[e] for call in formula.calls if call.function in ("s", "mlp") for e in call.expressions]
+    terms += [[e] for call in formula.calls if call.signature.takes_predictors for e in call.expressions]
     whole = {term[0].column for term in terms if len(term) == 1}
     terms += [
         [Expression(name, f"Q({name!r})")]
@@ -166,9 +157,9 @@ def _needs(cohort: Cohort, formula: Formula, table: Table) -> list[_Need]:
     for term in terms:
         codes, labels = zip(*map(levels, term), strict=True)
         if len(term) == 1:
-            needs.append(_Need(codes[0], labels[0]))
+            needs.append(_Required(codes[0], labels[0]))
             continue
         cells, joint = np.unique(np.column_stack(codes), axis=0, return_inverse=True)
         named = [" with ".join(n[code] for n, code in zip(labels, cell, strict=True)) for cell in cells]
-        needs.append(_Need(np.where((cells[joint.ravel()] < 0).any(1), -1, joint.ravel()), named))
+        needs.append(_Required(np.where((cells[joint.ravel()] < 0).any(1), -1, joint.ravel()), named))
     return needs

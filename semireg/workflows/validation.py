@@ -4,25 +4,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
+lazy from matplotlib.axes import Axes
 
 from semireg import api
 from semireg.data.schema import read_columns
-from semireg.data.source import Source
+from semireg.data.source import Data, Source
 from semireg.data.table import Levels
 from semireg.errors import SemiregError, check_count, check_fraction
 from semireg.evaluation import scoring
-from semireg.evaluation.held_out import HeldOut, check_cut_off, labelled
+from semireg.evaluation.held_out import HeldOut, check_cut_off
+from semireg.families.base import strata_of
 from semireg.formula.parser import Formula
 from semireg.plots import performance
 from semireg.results.coefficients import limits
+from semireg.results.prediction import labelled
 from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers
-from semireg.workflows.splits import Splitter, strata_of
+from semireg.workflows.splits import Splitter
+
+_ROWS_A_CATEGORY = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -37,7 +43,7 @@ class CrossValidation:
     """
 
     scores: pd.DataFrame
-    predictions: Any
+    predictions: pd.Series | pd.DataFrame
     folds: pd.Series
     fold_scores: pd.DataFrame
     _rows: HeldOut = field(kw_only=True)
@@ -46,15 +52,17 @@ class CrossValidation:
     def __repr__(self) -> str:
         return f"{len(self.fold_scores)}-fold cross-validation on {len(self._rows.y):,} rows\n{self.scores}"
 
-    def plot_roc(self, label: str | None = None, ax: Any = None) -> Any:
+    def plot_roc(self, label: str | None = None, ax: Axes | None = None) -> Axes:
         """As ``Fit.plot_roc``, for the out-of-fold predictions."""
         return performance.roc(self._rows, label, ax)
 
-    def plot_calibration(self, alpha: float = 0.05, label: str | None = None, ax: Any = None) -> Any:
+    def plot_calibration(self, alpha: float = 0.05, label: str | None = None, ax: Axes | None = None) -> Axes:
         """As ``Fit.plot_calibration``, for the out-of-fold predictions."""
         return performance.calibration(self._rows, self._groups, label, alpha, ax)
 
-    def plot_decision(self, thresholds: Any = None, label: str | None = None, ax: Any = None) -> Any:
+    def plot_decision(
+        self, thresholds: ArrayLike | None = None, label: str | None = None, ax: Axes | None = None
+    ) -> Axes:
         """As ``Fit.plot_decision``, for the out-of-fold predictions."""
         return performance.decision(self._rows, thresholds, label, ax)
 
@@ -78,7 +86,7 @@ class Resampling:
 
 def cross_validate(
     formula: str,
-    data: Any,
+    data: Data,
     folds: int = 5,
     groups: str | None = None,
     n_jobs: int | None = None,
@@ -87,7 +95,7 @@ def cross_validate(
     sensitivity: float | None = None,
     alpha: float = 0.05,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[api.FitOptions],
 ) -> CrossValidation:
     """Predict every row from a model that did not see it, and score those predictions.
 
@@ -110,10 +118,11 @@ def cross_validate(
     limits(alpha)
     workers, source = Workers(n_jobs, progress), Source(data)
     parsed = api.parse(formula, source, groups)
-    cohort, table = read_cohort(parsed, source, groups, options)
+    cohort, problem = read_cohort(parsed, source, groups, options)
+    table = problem.sample.table
     _check_cut_offs(cohort, threshold, sensitivity)
     split = Splitter(cohort, parsed, table, []).folds(folds)
-    cohort = prepared(cohort, parsed, table, progress)
+    cohort = prepared(cohort, problem, progress)
     tests = test_sets(split)
     parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity)
 
@@ -123,7 +132,7 @@ def cross_validate(
     codes = None if cohort.groups is None else cohort.groups[order]
     return CrossValidation(
         scoring.scores(rows, codes, alpha, cohort.seed),
-        labelled(cohort.family, mean, cohort.index),
+        labelled(mean[:, None], cohort.family.prediction_labels, cohort.index),
         pd.Series(fold, cohort.index, "Int64", "fold"),
         pd.DataFrame(map(scoring.estimates, parts), pd.Index([split[t[0]] for t in tests], name="fold")),
         _rows=rows,
@@ -133,7 +142,7 @@ def cross_validate(
 
 def resample(
     formula: str,
-    data: Any,
+    data: Data,
     repeats: int = 100,
     test_size: float = 0.3,
     strata: str | Sequence[str] | None = None,
@@ -143,7 +152,7 @@ def resample(
     threshold: float | None = None,
     sensitivity: float | None = None,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[api.FitOptions],
 ) -> Resampling:
     """Fit and test on many random splits, to judge a kind of model and not one fit.
 
@@ -164,7 +173,8 @@ def resample(
     check_count("repeats", repeats, 1, 100_000)
     workers, source = Workers(n_jobs, progress), Source(data)
     parsed = api.parse(formula, source, groups)
-    cohort, table = read_cohort(parsed, source, groups, options)
+    cohort, problem = read_cohort(parsed, source, groups, options)
+    table = problem.sample.table
     if isinstance(test_size, Integral):
         check_count("test_size", test_size, 2, table.size - 2)
         test_size = int(test_size) / table.size
@@ -172,7 +182,7 @@ def resample(
     _check_cut_offs(cohort, threshold, sensitivity)
     balanced = _strata(source, strata, cohort.used)
     tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
-    cohort = prepared(cohort, parsed, table, progress)
+    cohort = prepared(cohort, problem, progress)
     parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
 
     each = pd.DataFrame(map(scoring.estimates, parts)).rename_axis("repeat")
@@ -208,15 +218,16 @@ def _check_cut_offs(cohort: Cohort, threshold: float | None, sensitivity: float 
             check_cut_off(cohort.family, name, value)
 
 
-def _strata(source: Source, strata: Any, used: Array) -> list[Array]:
+def _strata(source: Source, strata: object, used: Array) -> list[Array]:
     """Codes for each column. A missing value is a stratum of its own."""
     names = [] if strata is None else [strata] if isinstance(strata, str) else strata
     if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
         raise SemiregError("strata must be the name of a column, or a list of names.")
     columns = read_columns(source, dict.fromkeys(names, "outcome")).columns.values() if names else ()
-    return [
-        v.codes[used]
-        if isinstance(v, Levels)
-        else strata_of(v[used], 10 * len(np.unique(v[used])) < len(used))
-        for v in columns
-    ]
+    return [v.codes[used] if isinstance(v, Levels) else _numeric_strata(v[used]) for v in columns]
+
+
+def _numeric_strata(values: Array) -> Array:
+    """Numbers that repeat often, as those of centres do, are categories however many there are."""
+    distinct, codes = np.unique(values, return_inverse=True)
+    return codes if _ROWS_A_CATEGORY * len(distinct) < len(values) else strata_of(values)

@@ -191,9 +191,12 @@ def test_the_seed_fixes_the_fit():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_thinned_likelihood_has_no_false_peak_far_away(seed):
+def test_a_subsampled_likelihood_has_no_false_peak_far_away(seed):
     regression = example("bernoulli", grouped=True)
-    copies = {name: np.concatenate([getattr(regression, name)] * 100) for name in ("y", "design", "offset")}
+    copies = {
+        name: getattr(regression, name)[np.tile(np.arange(80), 100)]
+        for name in ("response", "design", "offset")
+    }
     group = (regression.group + 16 * np.arange(100)[:, None]).ravel()
     eta = copies["design"][:, 1] + np.random.default_rng(seed).normal(size=1600)[group]
     copies["y"] = 1.0 * (eta > np.random.default_rng(9).logistic(size=8000))

@@ -14,6 +14,7 @@ from entry_points import clinic, mle
 
 import semireg
 from semireg import SemiregError
+from semireg.families.bernoulli import Bernoulli
 from semireg.inference.methods import toolchain
 
 # Forking spares each process the imports, so these tests need POSIX.
@@ -121,7 +122,7 @@ def stan(home, monkeypatch):
 
 
 def check_program():
-    assert subprocess.check_output([toolchain.executable()]) == b"whole\n"
+    assert subprocess.check_output([toolchain.executable(Bernoulli)]) == b"whole\n"
 
 
 def wait_for_make(home):
@@ -135,7 +136,7 @@ def wait_for_make(home):
 @pytest.mark.parametrize("kill", [os.kill, os.killpg], ids=["make lives on", "make dies too"])
 def test_a_kill_while_compiling_breaks_nothing(kill, stan):
     (stan / "hold").touch()
-    pid = start(toolchain.executable)
+    pid = start(lambda: toolchain.executable(Bernoulli))
     wait_for_make(stan)
     kill(pid, signal.SIGKILL)
     assert status(pid) == -signal.SIGKILL
@@ -148,7 +149,7 @@ def test_a_kill_while_compiling_breaks_nothing(kill, stan):
 def test_a_kill_while_storing_the_program_breaks_nothing(stan):
     def work():
         os.fsync = lambda _: die()
-        toolchain.executable()
+        toolchain.executable(Bernoulli)
 
     assert status(start(work)) == -signal.SIGKILL
     check_program()
@@ -166,7 +167,7 @@ def test_several_processes_compile_once(stan):
 def test_a_failed_compilation_is_reported_and_not_kept(stan):
     (stan / "fail").touch()
     with pytest.raises(SemiregError, match=r"(?s)install_stan\(\).*no compiler"):
-        toolchain.executable()
+        toolchain.executable(Bernoulli)
     (stan / "fail").unlink()
     check_program()
 

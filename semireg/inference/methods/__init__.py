@@ -1,14 +1,8 @@
-"""The methods, by the name that ``method=`` takes."""
+"""The methods. Importing a method's module registers it."""
 
-from semireg.inference.methods.base import Method
+from semireg.inference.methods.base import METHODS, Method
 from semireg.inference.methods.mcmc import MCMC
 from semireg.inference.methods.modal import MLE, EvidenceARD
 from semireg.inference.methods.variational import TMVI, GaussVI
 
-METHODS: dict[str, type[Method]] = {
-    "tmvi": TMVI,
-    "gauss_vi": GaussVI,
-    "evidence_ard": EvidenceARD,
-    "mcmc": MCMC,
-    "mle": MLE,
-}
+__all__ = ["MCMC", "METHODS", "MLE", "TMVI", "EvidenceARD", "GaussVI", "Method"]

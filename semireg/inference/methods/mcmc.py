@@ -6,33 +6,54 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import NamedTuple
 
 import numpy as np
+lazy from cmdstanpy import CmdStanModel
 
 from semireg.errors import SemiregError, check_count
-from semireg.families import FAMILIES
+from semireg.families import Family
 from semireg.inference.diagnostics import convergence
 from semireg.inference.laplace import Laplace
-from semireg.inference.methods.base import Method, Run, Solution
+from semireg.inference.methods.base import METHODS, Method, Run, Solution
+from semireg.inference.methods.stan_program import stan_data
 from semireg.inference.methods.toolchain import executable
 from semireg.inference.posterior import Posterior
-from semireg.inference.quadrature import GroupedLikelihood
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.inference.target import Target, coordinates
 from semireg.util.arrays import Array
+from semireg.util.notices import Notice
 from semireg.util.progress import visible
 
 _STATISTICS = {"lp": "lp__", "diverging": "divergent__", "energy": "energy__", "tree_depth": "treedepth__"}
+# The limits that Vehtari et al. (2021) recommend.
+_LARGEST_RHAT, _FEWEST_EFFECTIVE_A_CHAIN = 1.01, 100
+_START_RANGE = 1.5  # chains start within this many posterior SDs of the mode
+_LONG_RUN = 10**7  # likelihood values, past which a progress bar is worth showing
 
 
+class _Tuning(NamedTuple):
+    """``acceptances`` are tried in turn until no transition diverges; ``cost`` is a draw's relative time."""
+
+    metric: str
+    warm_up: int
+    acceptances: tuple[float, ...]
+    cost: int
+
+
+# Without learnt scales the coordinates need no tuning, and warm-up only finds the step size.
+_PLAIN = _Tuning("unit_e", 120, (0.8, 0.95, 0.995), 1)
+_HIERARCHICAL = _Tuning("diag_e", 300, (0.9, 0.99), 4)
+
+
+@METHODS.register
 @dataclass(frozen=True)
 class MCMC(Method):
     """NUTS in Stan: ``draws`` from each of ``chains``. After a divergence it reruns with smaller steps."""
 
-    name: ClassVar[str] = "mcmc"
+    name = "mcmc"
 
     chains: int = 4
     draws: int = 1000
@@ -45,58 +66,56 @@ class MCMC(Method):
     def title(self) -> str:
         return f"NUTS, {self.chains} chains of {self.draws:,} draws"
 
-    def check(self) -> None:
-        executable()
+    def check(self, family: type[Family]) -> None:
+        executable(family)
 
     def solve(self, laplace: Laplace, run: Run) -> Solution:
         target = Target(laplace, SubsampledLikelihood.exact(laplace), coordinates(laplace))
-        u, sampler = self._sample(stan_data(laplace, target), run)
-        theta, log_sds = target.space.unpack(u)[:2]
+        u, sampler = self._sample(laplace, target, run)
+        theta, log_sds = target.space.parameters(u)
         rhats, sizes = convergence(np.hstack([theta, log_sds]).reshape(self.chains, self.draws, -1))
         rhat, ess, divergences = float(rhats.max()), float(sizes.min()), int(sampler["diverging"].sum())
+        fewest = _FEWEST_EFFECTIVE_A_CHAIN * self.chains
         # R-hat's own noise is about chains / ess, and we take the worst of many.
-        mixed = rhat <= 1.01 + (self.chains / max(ess, 100 * self.chains)) * np.log(len(rhats) + 1)
-        problems = [
-            *[f"R-hat is {rhat:.3f}, so the chains disagree"] * (not mixed),
-            *[f"the effective sample size is only {ess:.0f}"] * (ess < 100 * self.chains),
-            *[f"{divergences} transition(s) diverged"] * (divergences > 0),
-        ]
+        mixed = rhat <= _LARGEST_RHAT + self.chains / max(ess, fewest) * np.log(len(rhats) + 1)
+        problems = []
+        if not mixed:
+            problems.append(f"R-hat is {rhat:.3f}, so the chains disagree")
+        if ess < fewest:
+            problems.append(f"the effective sample size is only {ess:.0f}")
+        if divergences:
+            problems.append(f"{divergences} transition(s) diverged")
         advice = "Intervals may be wrong: take more draws, as in MCMC(draws=4000), or simplify the model."
-        said = (f"MCMC is unreliable here: {'; '.join(problems)}. {advice}",) if problems else ()
+        notice = Notice("unreliable_mcmc", f"MCMC is unreliable here: {'; '.join(problems)}. {advice}")
         posterior = Posterior.from_draws(theta, laplace.block_sds(log_sds), int(self.chains))
-        return Solution(
-            posterior, {"rhat": rhat, "ess": ess, "divergences": divergences}, bool(mixed), said, sampler
-        )
+        diagnostics = {"rhat": rhat, "ess": ess, "divergences": divergences}
+        return Solution(posterior, diagnostics, bool(mixed), (notice,) if problems else (), sampler)
 
-    def _sample(self, data: dict[str, Any], run: Run) -> tuple[Array, dict[str, Array]]:
-        with warnings.catch_warnings(action="ignore"):  # its tqdm warns in notebooks that lack widgets
-            from cmdstanpy import CmdStanModel
-
-        # Without learnt scales the coordinates need no tuning, and warm-up only finds the step size.
-        plain = not (data["n_scales"] or data["n_groups"])
-        options: dict[str, Any] = {"metric": "unit_e", "iter_warmup": 120} if plain else {"iter_warmup": 300}
-        long = data["n_rows"] * self.draws * self.chains * (1 if plain else 4) > 10**7
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            _quiet(),
-        ):  # the folder holds the rows, so it must not linger
+    def _sample(self, laplace: Laplace, target: Target, run: Run) -> tuple[Array, dict[str, Array]]:
+        """Draws in the target's coordinates, and the sampler's statistics."""
+        tuning = _HIERARCHICAL if len(target.space.log_sd) or laplace.layout.has_group_sd else _PLAIN
+        work = len(laplace.likelihood.response) * self.draws * self.chains * tuning.cost
+        # The folder holds the rows, so it must not linger.
+        with tempfile.TemporaryDirectory() as folder, _quiet():
             path = Path(folder) / "data.json"
-            path.write_text(json.dumps(data, default=lambda array: array.tolist()))
-            model = CmdStanModel(exe_file=executable())
-            for acceptance in (0.8, 0.95, 0.995) if plain else (0.9, 0.99):
+            path.write_text(json.dumps(stan_data(laplace, target), default=lambda array: array.tolist()))
+            with warnings.catch_warnings(action="ignore"):  # on import, in notebooks that lack widgets
+                model = CmdStanModel(exe_file=executable(type(laplace.regression.family)))
+            for acceptance in tuning.acceptances:
                 try:
                     result = model.sample(
                         path,
                         chains=int(self.chains),
+                        iter_warmup=tuning.warm_up,
                         iter_sampling=int(self.draws),
+                        metric=tuning.metric,
                         adapt_delta=acceptance,
-                        inits=1.5,
+                        inits=_START_RANGE,
                         seed=run.seed,
                         sig_figs=9,
                         parallel_chains=run.n_jobs if run.n_jobs and run.n_jobs > 0 else None,
                         output_dir=Path(folder) / str(acceptance),
-                        show_progress=long and visible(run.progress),
-                        **options,
+                        show_progress=work > _LONG_RUN and visible(run.progress),
                     )
                 except RuntimeError as error:
                     raise SemiregError(f"Stan could not sample this model: {str(error)[:1000]}") from error
@@ -105,41 +124,6 @@ class MCMC(Method):
                 if not sampler["diverging"].any():
                     break
         return draws[:, [name.startswith(("free", "shrunk", "scales")) for name in names]], sampler
-
-
-def stan_data(laplace: Laplace, target: Target) -> dict[str, Any]:
-    """The data block of ``regression.stan``."""
-    likelihood, space, width = laplace.likelihood, target.space, laplace.regression.width
-    data = asdict(space) | {
-        "family": list(FAMILIES).index(likelihood.family.name) + 1,
-        "n_rows": len(likelihood.y),
-        "width": width,
-        "n_aux": len(laplace.mode) - width - isinstance(likelihood, GroupedLikelihood),
-        "n_free": space.free_map.shape[1],
-        "n_shrunk": len(space.owner),
-        "n_scales": len(space.log_sd),
-        "n_priors": len(target.root),
-        "n_groups": 0,
-        "y": likelihood.y,
-        "weights": likelihood.weights,
-        "shift": likelihood.offset,
-        "design": likelihood.design,
-        "owner": space.owner + 1,
-        "log_constant": target.constant,
-        "prior_root": target.root,
-        "prior_target": target.target,
-        "aux_scale": target.aux_scale,
-    }
-    if not isinstance(likelihood, GroupedLikelihood):
-        return data | {name: [] for name in ("group", "group_strength", "group_pull", "group_slope")}
-    mean, sd, slope = likelihood.intercepts(laplace.mode)
-    return data | {
-        "n_groups": likelihood.size,
-        "group": likelihood.group + 1,
-        "group_strength": (sd**-2 - np.exp(-2 * laplace.mode[-1])).clip(0),
-        "group_pull": (mean - slope[:, :width] @ laplace.mode[:width]) / sd**2,
-        "group_slope": slope[:, :width] / sd[:, None] ** 2,
-    }
 
 
 @contextmanager

@@ -1,25 +1,25 @@
 """The methods that stop at the mode and its curvature."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from semireg.errors import check_count
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace
-from semireg.inference.methods.base import Method, Run, Solution
+from semireg.inference.methods.base import METHODS, DefaultPrior, Method, Run, Solution
 from semireg.inference.posterior import Posterior
 from semireg.util.arrays import Array
 
 
+@METHODS.register
 @dataclass(frozen=True)
 class MLE(Method):
     """Maximum likelihood. Smooths and last layers are penalised as much as their evidence asks."""
 
-    name: ClassVar[str] = "mle"
-    default_prior: ClassVar[str] = "flat"
-    samples_scales: ClassVar[bool] = False
+    name = "mle"
+    default_prior = DefaultPrior.FLAT
+    samples_scales = False
 
     @property
     def title(self) -> str:
@@ -27,8 +27,8 @@ class MLE(Method):
 
     def solve(self, laplace: Laplace, run: Run) -> Solution:
         regression = laplace.regression
-        rows, used, llf, df = len(regression.y), float(laplace.gamma.sum()), laplace.fit.value, np.inf
-        count = used + len(laplace.mode) - regression.width
+        rows, used, llf, df = regression.response.count, float(laplace.gamma.sum()), laplace.fit.value, np.inf
+        count = used + len(laplace.mode[laplace.layout.scales])
         if regression.family.least_squares and regression.group is None:
             # As in least squares: t intervals, and a likelihood at the biased variance, which is not counted.
             count, df = used, max(rows - used, 1e-9)
@@ -38,6 +38,7 @@ class MLE(Method):
         return Solution(posterior, diagnostics, laplace.converged)
 
 
+@METHODS.register
 @dataclass(frozen=True)
 class EvidenceARD(Method):
     """MacKay's evidence procedure with one precision for each input.
@@ -45,9 +46,9 @@ class EvidenceARD(Method):
     An ``mlp()`` is trained from ``restarts`` random starts, and the one with the most evidence is kept.
     """
 
-    name: ClassVar[str] = "evidence_ard"
-    default_prior: ClassVar[str] = "ard"
-    samples_scales: ClassVar[bool] = False
+    name = "evidence_ard"
+    default_prior = DefaultPrior.ARD
+    samples_scales = False
 
     restarts: int = 5
 
@@ -58,6 +59,10 @@ class EvidenceARD(Method):
     def title(self) -> str:
         return "evidence procedure with ARD"
 
+    @property
+    def network_starts(self) -> int:
+        return self.restarts
+
     def solve(self, laplace: Laplace, run: Run) -> Solution:
         posterior = Posterior.normal(laplace.mode, _covariance(laplace), laplace.sds, run.seed)
         diagnostics = {"log_evidence": laplace.log_evidence, "gamma": float(laplace.gamma.sum())}
@@ -66,8 +71,8 @@ class EvidenceARD(Method):
 
 def _covariance(laplace: Laplace) -> Array:
     """A scale that the data cannot tell from zero is far from log-normal, so it is held fixed."""
-    free = np.arange(len(laplace.mode)) < laplace.regression.width
-    free |= (laplace.covariance.diagonal() < 1) & (laplace.precision.diagonal() > 1)
+    free = (laplace.covariance.diagonal() < 1) & (laplace.precision.diagonal() > 1)
+    free[laplace.layout.weights] = True
     covariance = np.zeros_like(laplace.covariance)
     covariance[np.ix_(free, free)] = newton.inverse(laplace.precision[np.ix_(free, free)])
     return covariance

@@ -1,4 +1,4 @@
-"""Find or install CmdStan, and compile the one Stan program into the user's cache."""
+"""Find or install CmdStan, and compile a family's Stan program into the user's cache."""
 
 import hashlib
 import os
@@ -8,10 +8,14 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+lazy import cmdstanpy
+lazy from filelock import FileLock
+
 from semireg.errors import SemiregError
+from semireg.families import FAMILIES, Family
+from semireg.inference.methods.stan_program import stan_program
 from semireg.util.files import cache_folder, replacing
 
-PROGRAM = Path(__file__).with_name("regression.stan")
 _EXTENSION = ".exe" if os.name == "nt" else ""
 
 
@@ -21,12 +25,11 @@ def install_stan() -> Path:
     Takes an existing installation if there is one; else conda-forge's build, where micromamba, mamba
     or conda is on the path; else runs cmdstanpy's installer, which needs make and a C++ compiler.
     """
-    from filelock import FileLock
-
     _home().mkdir(exist_ok=True)
     with FileLock(_home() / "semireg.lock"):
         folder = find_cmdstan() or _download()
-    executable()
+    for family in FAMILIES.values():
+        executable(family)
     return folder
 
 
@@ -43,8 +46,8 @@ def find_cmdstan() -> Path | None:
     )
 
 
-def executable() -> Path:
-    """The compiled program. It links to CmdStan's libraries, so its name depends on that installation too."""
+def executable(family: type[Family]) -> Path:
+    """The family's compiled program. It links to CmdStan, so its name depends on that installation too."""
     cmdstan = find_cmdstan()
     if cmdstan is None:
         raise SemiregError(
@@ -52,16 +55,13 @@ def executable() -> Path:
             "or use method='tmvi'."
         )
     made = (cmdstan / "bin" / f"stanc{_EXTENSION}").stat().st_mtime_ns
-    key = hashlib.sha256(
-        PROGRAM.read_bytes() + f"{cmdstan} {made} {platform.machine()}".encode()
-    ).hexdigest()[:16]
+    program = stan_program(family)
+    key = hashlib.sha256(f"{program} {cmdstan} {made} {platform.machine()}".encode()).hexdigest()[:16]
     path = cache_folder("stan") / f"regression-{key}{_EXTENSION}"
     if not path.exists():
-        from filelock import FileLock
-
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                compile_program(PROGRAM, cmdstan, path)
+                compile_program(program, cmdstan, path)
     return path
 
 
@@ -85,9 +85,7 @@ def _download() -> Path:
         )
         (_environment() / "complete").touch()
     else:
-        import cmdstanpy
-
-        cmdstanpy.install_cmdstan(cores=os.cpu_count() or 1, compiler=os.name == "nt")
+        cmdstanpy.install_cmdstan(cores=os.process_cpu_count() or 1, compiler=os.name == "nt")
     if (folder := find_cmdstan()) is None:
         raise SemiregError(
             "CmdStan could not be installed. Check the network connection, or install it yourself "
@@ -96,7 +94,7 @@ def _download() -> Path:
     return folder
 
 
-def compile_program(source: Path, cmdstan: Path, path: Path) -> None:
+def compile_program(program: str, cmdstan: Path, path: Path) -> None:
     """Build in a temporary folder, so that ``path`` appears whole or not at all."""
     # conda's CmdStan works only with its environment's compiler, which nothing has activated for us.
     compilers = sorted([*cmdstan.parent.glob("*-conda-*-c++"), *cmdstan.parent.glob("*-apple-*-clang++")])
@@ -107,7 +105,9 @@ def compile_program(source: Path, cmdstan: Path, path: Path) -> None:
             "PATH": f"{cmdstan.parent}{os.pathsep}{os.environ.get('PATH', '')}",
         }
     with tempfile.TemporaryDirectory() as folder:
-        built = Path(shutil.copy(source, folder)).with_suffix(_EXTENSION)
+        source = Path(folder) / "model.stan"
+        source.write_text(program, encoding="utf-8")
+        built = source.with_suffix(_EXTENSION)
         command = [
             os.environ.get("MAKE", "make"),
             "STANCFLAGS=--O1",

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+lazy import timm
 
 from semireg.errors import SemiregError, suggestion
 from semireg.util.records import UserObject
@@ -36,8 +37,6 @@ def check(backbone: Any, size: int) -> None:
 
 
 def _check_timm_name(name: Any) -> None:
-    import timm
-
     # Prefixes such as "hf-hub:" would let a saved model make timm fetch or read a stranger's files.
     plain = isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,120}", name)
     if not plain or not timm.is_model(name):
@@ -64,8 +63,6 @@ def encoder(backbone: Backbone, size: int, views: int = 1, pretrained: bool = Fa
 
 
 def _from_timm(name: str, size: int, pretrained: bool) -> nn.Module:
-    import timm
-
     _check_timm_name(name)
     try:
         settings = timm.get_pretrained_cfg(name)

@@ -11,6 +11,7 @@ import torch
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
 
+_BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last is ARM's
 # Initialisers and dropout draw from torch's global generator, so threads must take turns with it.
 _GENERATOR = threading.RLock()
 
@@ -19,8 +20,8 @@ def low_precision(device: torch.device) -> torch.dtype | None:
     """The 16-bit type that the device computes in natively. Emulating one is slower than float32."""
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    return torch.bfloat16 if device.type == "cpu" and native() else None
+    native = any(map(torch.cpu.get_capabilities().get, _BFLOAT16_INSTRUCTIONS))
+    return torch.bfloat16 if device.type == "cpu" and native else None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+lazy from filelock import FileLock
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
@@ -179,8 +180,6 @@ def _files(folder: Path) -> list[Path]:
 @contextmanager
 def _locked() -> Iterator[Path]:
     """The cache's folder, in which nobody else adds or removes a file meanwhile."""
-    from filelock import FileLock
-
     folder = cache_folder("images").absolute()
     if folder.stat().st_mode & 0o077:
         folder.chmod(0o700)

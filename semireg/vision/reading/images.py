@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import PIL
 
-from semireg.errors import SemiregError, listing, warn
+from semireg.errors import SemiregError, listing
 from semireg.util.arrays import Array, chunks
+from semireg.util.notices import warn
 from semireg.util.progress import bar
 from semireg.vision.reading.cache import KEY, CachedImages, CacheIndex
 from semireg.vision.reading.decoding import RULES, decode, fault, file_status, is_path
@@ -67,7 +68,7 @@ class _Column:
     def decoded(self, numbers: Array) -> Generator[tuple[int, Array, int]]:
         """Yield (position in ``numbers``, pixels, depth) for the sound images, and note the others."""
         # More threads would mostly wait for the interpreter, each holding a whole picture.
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+        pool = ThreadPoolExecutor(min(os.process_cpu_count() or 1, 8))
         try:
             with bar("Reading images", len(numbers), self.progress) as shown:
                 for block in chunks(len(numbers), 128):
@@ -127,8 +128,9 @@ class _Column:
                 for depth in found
             )
             warn(
+                "mixed_image_scales",
                 f"The images seem to be on different scales: white was taken to be {'; '.join(scales)}. "
-                "If some are merely dark, they have been brightened: pass all as floats from 0 to 1 instead."
+                "If some are merely dark, they have been brightened: pass all as floats from 0 to 1 instead.",
             )
 
     def _fault_list(self) -> str:
@@ -137,7 +139,8 @@ class _Column:
         lines = [f"{len(bad):,} of {len(labels):,} images cannot be read. Mend them or leave out their rows."]
         relative = False
         for row in bad[:_FAULTS_SHOWN]:
-            source, problem = self.sources[self.source_of_row[row]], self.faults[self.source_of_row[row]]
+            number = int(self.source_of_row[row])
+            source, problem = self.sources[number], self.faults[number]
             name = f"'{str(source)[:300]}'" if is_path(source) else "the image"
             lines.append(f"  row {labels[row]}: {name} {problem}")
             relative |= problem == "does not exist" and not Path(source).is_absolute()

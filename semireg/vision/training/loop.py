@@ -11,13 +11,14 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.families.base import Family
+from semireg.families.response import Response
 from semireg.util.arrays import Array, chunks
 from semireg.vision.networks.augment import augmented
 from semireg.vision.networks.hardware import feeder, low_precision, repeatable, seeded, tensor, within_memory
 from semireg.vision.networks.layers import Network
 from semireg.vision.training.muon import Muon, matrices, relative
 
-Levelling = Literal["fixed", "relative"] | None
+type Levelling = Literal["fixed", "relative"] | None
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Task:
     """
 
     family: Family
-    y: Array
+    response: Response
     offset: Array
     covariates: Array
     targets: Array
@@ -102,20 +103,22 @@ class _Loss:
         share = min(3 * math.sqrt(task.information), 1) / math.sqrt(max(task.targets.shape[1], 1))
         self.weight = recipe.target_weight * share
         # Float64, because an outcome or an offset may be large beside its spread.
-        columns = np.column_stack([task.y, task.offset, task.covariates, task.targets]).astype(np.float64)
+        columns = np.column_stack([task.offset, task.covariates, task.targets]).astype(np.float64)
         self.columns = tensor(columns, device)
-        self.widths = [1, 1, task.covariates.shape[1], task.targets.shape[1]]
+        self.response = task.response.map(lambda array: tensor(array.astype(np.float64), device))
+        self.widths = [1, task.covariates.shape[1], task.targets.shape[1]]
 
     @torch.no_grad()
     def __call__(self, model: _Objective, outputs: torch.Tensor, rows: Array) -> tuple[torch.Tensor, ...]:
         """Each row's loss, and the gradient of their mean by the outputs, slopes and ``aux``."""
-        y, offset, covariates, targets = self.columns[tensor(rows, outputs.device)].split(self.widths, 1)
+        places = tensor(rows, outputs.device)
+        offset, covariates, targets = self.columns[places].split(self.widths, 1)
         eta = offset + self.unit * (outputs[:, :1] + covariates @ model.slopes.double()[:, None])
-        score = self.family.score(y, eta, model.aux.double()[:, None])
+        score = self.family.log_likelihood(self.response.column(places), eta, model.aux.double()[:, None])
         errors = outputs[:, 1:] - targets
         by_targets = self.weight * errors
-        by_eta = -self.unit * score.eta
-        by_aux = -torch.stack([part.mean() for part in score.aux]) if score.aux else model.aux
+        by_eta = -self.unit * score.by_eta
+        by_aux = -torch.stack([part.mean() for part in score.by_aux]) if score.by_aux else model.aux
         return (
             (errors * by_targets).sum(1) / 2 - score.value[:, 0],
             (torch.cat([by_eta, by_targets], 1) / len(rows)).float(),
@@ -200,7 +203,7 @@ class _Run:
             optimiser.zero_grad()
         self.scaler.update()
         # The average spans about the last sixth of the steps, so any epoch is a good place to stop.
-        torch._foreach_lerp_(self.pairs[0], self.pairs[1], 6 / (self.step + 6))
+        torch.foreach.lerp_(self.pairs[0], self.pairs[1], 6 / (self.step + 6))
         self.step += 1
         return losses.sum()
 

@@ -75,7 +75,7 @@ def train_members(
             f"cnn() judges each network on rows that it has not seen, so it needs at least {FEWEST_FOLDS} "
             f"groups or rows, and there are {folds}. Let groups= name the patient or the lesion."
         )
-    fold = assign_folds(task.y, groups, folds, rng)
+    fold = assign_folds(task.response.value, groups, folds, rng)
     recipe = plan.recipe(len(images) - len(images) // folds)
 
     inputs, shared = images, None

@@ -42,7 +42,7 @@ def test_too_many_epochs_spoil_the_joint_fit_and_not_the_default():
 def test_a_trait_that_is_read_in_part_adds_an_allowance_that_survives_saving(tmp_path):
     data = simulate_lesions(600, 0, 8, correlation=0.6, trait_effect=1, difficulty=0.5)
     fit = semireg.fit("malignant ~ age + cnn(image, size=8)", data)
-    assert [block.size for block in fit._state.model.terms[0].blocks] == [2, 1]
+    assert [block.size for block in fit._state.model.terms[1].blocks] == [2, 1]
     fit.save(tmp_path / "model")
     assert semireg.load(tmp_path / "model").predict(data).equals(fit.predict(data))
 

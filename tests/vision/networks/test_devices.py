@@ -40,7 +40,7 @@ def test_running_out_of_memory_leads_to_smaller_batches_and_then_an_error():
 
 def test_bfloat16_is_used_only_where_the_processor_has_it(monkeypatch):
     for native, expected in ((True, torch.bfloat16), (False, None)):
-        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda native=native: native)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda native=native: {"amx_bf16": native})
         assert hardware.low_precision(torch.device("cpu")) is expected
 
 

@@ -252,7 +252,7 @@ def test_reading_needs_no_torch_and_no_main_guard(tmp_path):
     script.write_text(
         "import multiprocessing, sys, numpy\n"
         "multiprocessing.set_start_method('spawn')\n"
-        "from semireg.vision.reading import read_images\n"
+        "from semireg.vision.reading.images import read_images\n"
         "read_images(numpy.array(sys.argv[1:], object), 8, [0], False)\n"
         "assert 'torch' not in sys.modules\n"
     )

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from semireg.errors import SemiregError, listing, suggestion
-from semireg.families import Family
+from semireg.inference.methods.base import DefaultPrior
 from semireg.inference.regression import Block, Regression
 from semireg.inference.sampling import matrix_power
 from semireg.terms.linear import Linear
@@ -16,6 +15,7 @@ from semireg.util.arrays import Array
 
 SLOPE_SD = 2.5
 CONSTANT_SD = 5.0
+_LEAST_CONSTANT_SD = 0.5  # under ARD, so that the intercept is never pruned
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,19 @@ class Normal:
             raise SemiregError(f"Normal needs a finite mean and a positive, finite sd, not {self}.")
 
 
-def stated_priors(prior: Any, linear: Linear, names: list[str]) -> dict[str, Normal]:
-    """The user's prior for each of the coefficients ``names`` that has one."""
+type Prior = Normal | Mapping[str, Normal] | None
+
+
+def _stated_priors(prior: object, linear: Linear) -> dict[str, Normal]:
+    """The user's prior for each coefficient that has one."""
+    names = list(linear.coefficients)
     if prior is None or isinstance(prior, Normal):
         return dict.fromkeys(names, prior) if prior else {}
     if not isinstance(prior, Mapping) or not all(isinstance(value, Normal) for value in prior.values()):
         raise SemiregError(
             "prior must be semireg.Normal(mean, sd), or a dict from coefficient or term names to such."
         )
-    terms = {label: [linear.names[j] for j in columns] for label, columns in linear.terms.items()}
+    terms = {label: [linear.names[j] for j in columns] for label, columns in linear.columns_by_term.items()}
     known = [*names, *(label for label, own in terms.items() if own[0] in names and label not in names)]
     for key in prior:
         if key not in known:
@@ -51,42 +55,37 @@ def stated_priors(prior: Any, linear: Linear, names: list[str]) -> dict[str, Nor
 
 
 def linear_regression(
-    linear: Linear,
-    design: Array,
-    family: Family,
-    y: Array,
-    offset: Array,
-    stated: dict[str, Normal],
-    default: str,
+    base: Regression, linear: Linear, design: Array, prior: object, default: DefaultPrior
 ) -> Regression:
-    """The regression on the linear terms. The ``default`` prior is "weak", "flat" or "ard"."""
-    unit, level = family.unit(y, offset), family.level(y, offset)
+    """The regression on the linear terms, given one that holds only the outcome and the offsets."""
+    stated, family, response, offset = _stated_priors(prior, linear), base.family, base.response, base.offset
+    if stated and default is DefaultPrior.FLAT:
+        raise SemiregError("method='mle' uses no prior. Leave prior= out, or choose a Bayesian method.")
+    unit, intercept = family.effect_scale(response, offset), family.null_intercept(response, offset)
     # With no constant, the slopes must be able to reach the outcome's level by themselves.
-    slope_sd = SLOPE_SD * (unit if linear.constant.any() else float(np.hypot(unit, level)))
-    mixing, centre, start = np.eye(design.shape[1]), linear.constant * level, linear.constant * level
-    blocks = []
-    for label, columns in linear.terms.items():
-        is_constant = linear.constant[columns[0]]
-        scale = np.inf if default == "flat" else CONSTANT_SD * unit if is_constant else slope_sd
-        if default == "ard" and not any(linear.names[j] in stated for j in columns):
-            # MacKay's bias has its own precision about zero. The floor keeps it from being pruned.
-            blocks.append(Block(label, len(columns), scale, True, 0.5 * unit * float(is_constant)))
-            if is_constant and family.link == "logit":
-                centre[columns] = -offset.mean()
+    slope_sd = SLOPE_SD * (unit if linear.constant.any() else float(np.hypot(unit, intercept)))
+    start = linear.constant * intercept
+    prior_map, prior_mean, blocks = np.eye(design.shape[1]), start.copy(), []
+    for label, columns in linear.columns_by_term.items():
+        is_constant, has_stated = linear.constant[columns[0]], any(linear.names[j] in stated for j in columns)
+        scale = CONSTANT_SD * unit if is_constant else slope_sd
+        if default is DefaultPrior.FLAT:
+            scale = np.inf
+        elif default is DefaultPrior.ARD and not has_stated:
+            floor = _LEAST_CONSTANT_SD * unit if is_constant else 0.0
+            blocks.append(Block(label, len(columns), scale, learnt=True, floor=floor))
+            if is_constant:
+                prior_mean[columns] = family.ard_intercept(response, offset)
             continue
-        if (
-            default == "weak"
-            and _is_against_reference(linear, columns)
-            and not stated.keys() & {linear.names[j] for j in columns}
-        ):
+        elif not has_stated and _is_against_reference(linear, columns):
             # Independent priors on many contrasts would together pin the reference level to the others' mean.
             # This gives every pair of levels the same prior, whichever is the reference.
-            mixing[np.ix_(columns, columns)] = matrix_power((np.eye(len(columns)) + 1) / 2, -0.5)
+            prior_map[np.ix_(columns, columns)] = matrix_power((np.eye(len(columns)) + 1) / 2, -0.5)
         for j in columns:
             if normal := stated.get(linear.names[j]):
-                mixing[j], centre[j] = linear.to_user[j], normal.mean
+                prior_map[j], prior_mean[j] = linear.to_user[j], normal.mean
             blocks.append(Block(linear.names[j], 1, float(normal.sd if normal else scale)))
-    return Regression(family, y, design, offset, tuple(blocks), mixing, centre, start, unit)
+    return Regression(family, response, design, offset, tuple(blocks), prior_map, prior_mean, start, unit)
 
 
 def _is_against_reference(linear: Linear, columns: list[int]) -> bool:
@@ -98,15 +97,16 @@ def _is_against_reference(linear: Linear, columns: list[int]) -> bool:
     return np.array_equal(coding[coding.any(1)], np.eye(len(columns)))
 
 
-def describe_priors(regression: Regression, linear: Linear, stated: dict[str, Normal], default: str) -> str:
+def describe_priors(regression: Regression, linear: Linear, prior: object, default: DefaultPrior) -> str:
+    stated = _stated_priors(prior, linear)
     by_prior: dict[Normal, list[str]] = {}
     for name, normal in stated.items():
         by_prior.setdefault(normal, []).append(name)
     parts = [f"N({n.mean:g}, {n.sd:g}) on {listing(names, 6)}" for n, names in by_prior.items()]
     rest = [j for j, name in enumerate(linear.names) if name not in stated]
-    if rest and default == "ard":
+    if rest and default is DefaultPrior.ARD:
         parts.append("normal, with a precision for each input that the evidence sets")
-    elif default == "flat":
+    elif default is DefaultPrior.FLAT:
         parts.append("none on the linear coefficients")
     else:
         if slopes := [j for j in rest if not linear.constant[j]]:
@@ -114,8 +114,6 @@ def describe_priors(regression: Regression, linear: Linear, stated: dict[str, No
                 f"N(0, {regression.blocks[slopes[0]].scale:.3g}) on effects per SD or between two categories"
             )
         if constants := [j for j in rest if linear.constant[j]]:
-            j = constants[0]
-            parts.append(
-                f"N({regression.centre[j]:.3g}, {regression.blocks[j].scale:.3g}) on the centred intercept"
-            )
+            mean, sd = regression.prior_mean[constants[0]], regression.blocks[constants[0]].scale
+            parts.append(f"N({mean:.3g}, {sd:.3g}) on the centred intercept")
     return "; ".join(parts) or "none needed"

@@ -1,0 +1,64 @@
+"""The outcome, as a family codes it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from semireg.util.arrays import Array, Rows, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """Named arrays with an entry for each row. A row counts ``weights`` times.
+
+    Every response has a ``value``. A family adds what else it needs, such as trials or entry times.
+    """
+
+    arrays: dict[str, Tensor]
+    weights: Tensor
+
+    @classmethod
+    def of(cls, value: Array, **others: Array) -> Response:
+        """Rows that each count once."""
+        return cls({"value": value, **others}, np.ones(len(value)))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Response]) -> Response:
+        arrays = {name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays}
+        return cls(arrays, np.concatenate([part.weights for part in parts]))
+
+    @property
+    def value(self) -> Tensor:
+        return self.arrays["value"]
+
+    @property
+    def count(self) -> float:
+        """The number of observations that the rows stand for."""
+        return float(self.weights.sum())
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, rows: Rows) -> Response:
+        return self.map(lambda array: array[rows])
+
+    def column(self, rows: Rows | Tensor = slice(None)) -> Response:
+        """These rows with shape (rows, 1), as ``Family.log_likelihood`` takes them."""
+        return self.map(lambda array: array[rows, None])
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Response:
+        """Apply ``function`` to each array and to the weights."""
+        return Response({name: function(a) for name, a in self.arrays.items()}, function(self.weights))
+
+    def weighted(self, weights: Tensor) -> Response:
+        return Response(self.arrays, weights)
+
+    def average(self, values: Array) -> float:
+        """The weighted mean of one number for each row."""
+        return float(self.weights @ values / self.count)
+
+    def equals(self, other: Response) -> bool:
+        return self.arrays.keys() == other.arrays.keys() and all(
+            np.array_equal(array, other.arrays[name]) for name, array in self.arrays.items()
+        )

@@ -1,0 +1,111 @@
+"""A regression's log prior, and the updates of its blocks' SDs that maximise the evidence (MacKay 1992)."""
+
+import numpy as np
+
+from semireg.inference import newton
+from semireg.inference.likelihood import QuadraticApproximation
+from semireg.inference.priors import SCALE_PRIOR, LogDensity, half_t, weight_prior, weight_prior_constant
+from semireg.inference.regression import Regression
+from semireg.util.arrays import Array
+
+PRUNED = 0.01  # a learnt block with fewer effective parameters than this is switched off
+# A learnt SD's first value and limits, as multiples of its block's scale. The limits keep precisions finite.
+_FIRST_SD, _SMALLEST_SD, _LARGEST_SD = 0.4, 1e-5, 1e3
+# Where the estimate of a scale is zero its log has no mode. The penalty ``_BARRIER / scale`` gives it one.
+_BARRIER = 1e-7
+_MOST_UPDATES, _SETTLED = 300, 1e-5  # the latter in effective parameters
+
+
+class BlockPrior:
+    """The log prior at the current block SDs. With ``bayesian``, scales have their half-t priors.
+
+    Otherwise scales are estimated. ``logdet_gradient`` then stands in for their prior: it is the gradient, by
+    each log scale, of the log volume that integrating out the weights adds to the evidence.
+    """
+
+    def __init__(self, regression: Regression, bayesian: bool = False) -> None:
+        self.regression, self.layout, self.bayesian = regression, regression.layout, bayesian
+        blocks = regression.blocks
+        self.scales = np.array([block.scale for block in blocks])
+        self.learnt = np.array([block.learnt for block in blocks], bool)
+        self.floors = np.array([max(b.floor, _SMALLEST_SD * b.scale) if b.learnt else 0 for b in blocks])
+        self._owner = np.repeat(np.arange(len(blocks)), [block.size for block in blocks])
+        self._map, self._mean = weight_prior(regression, np.ones(len(blocks)))
+        self.logdet_gradient = np.zeros(self.layout.size - self.layout.n_weights)
+        self.set_sds(np.where(self.learnt, np.maximum(_FIRST_SD * self.scales, self.floors), self.scales))
+
+    def set_sds(self, sds: Array) -> None:
+        self.sds, self.alpha = sds, sds[self._owner] ** -2.0
+        linear, prior_map = self.layout.linear, self.regression.prior_map
+        self._precision = np.diag(self.alpha)
+        self._precision[linear, linear] = (prior_map.T * self.alpha[linear]) @ prior_map
+
+    def _deviation(self, point: Array) -> Array:
+        return self._map @ point[self.layout.weights] - self._mean
+
+    def _by_block(self, values: Array) -> Array:
+        return np.bincount(self._owner, values, len(self.sds))
+
+    def _scale_prior(self, point: Array) -> LogDensity:
+        logs, effect_scale = point[self.layout.scales], self.regression.effect_scale
+        if self.bayesian:
+            return half_t(logs, SCALE_PRIOR * effect_scale)
+        barrier = _BARRIER * effect_scale * np.exp(-logs)
+        return LogDensity(self.logdet_gradient * logs - barrier, self.logdet_gradient + barrier, barrier)
+
+    def log_density(self, point: Array) -> float:
+        """Up to a constant, which depends on the SDs."""
+        return self._scale_prior(point).value.sum() - self.alpha @ self._deviation(point) ** 2 / 2
+
+    def add_to(self, fit: QuadraticApproximation, point: Array) -> QuadraticApproximation:
+        """The log posterior's expansion at ``point``, given the log-likelihood's."""
+        weights, scales = self.layout.weights, self.layout.scales
+        of_scales, deviation = self._scale_prior(point), self._deviation(point)
+        information = fit.information.copy()
+        information[weights, weights] += self._precision
+        information[scales, scales] += np.diag(of_scales.curvature)
+        gradient = fit.gradient + np.concatenate([-(self.alpha * deviation) @ self._map, of_scales.slope])
+        value = fit.value + (of_scales.value.sum() - self.alpha @ deviation**2 / 2)
+        return QuadraticApproximation(value, gradient, information)
+
+    def effective_parameters(self, covariance: Array) -> Array:
+        """Count the weights in each block that the data determine (MacKay's gamma)."""
+        linear, prior_map = self.layout.linear, self.regression.prior_map
+        variance = covariance.diagonal()[self.layout.weights].copy()
+        variance[linear] = (prior_map @ covariance[linear, linear] * prior_map).sum(1)
+        return self._by_block(1 - self.alpha * variance).clip(0)
+
+    def update(self, point: Array, gamma: Array) -> None:
+        """One step towards the SDs that maximise the evidence, times their prior if they have one."""
+        squares = self._by_block(self._deviation(point) ** 2)
+        sds, learnt = self.sds.copy(), self.learnt
+        if self.bayesian:
+            prior_df = 1 - half_t(np.log(sds[learnt]), self.scales[learnt]).slope
+            sds[learnt] = np.sqrt((squares + sds**2)[learnt] / (gamma[learnt] + prior_df))
+        else:
+            sds[learnt] = np.sqrt(squares[learnt] / np.maximum(gamma[learnt], 1e-12))
+            if self.regression.family.least_squares and self.regression.group is None:
+                self.logdet_gradient[0] = gamma.sum()  # the residual variance is divided by rows - gamma
+        sds[learnt] = sds[learnt].clip(self.floors[learnt], _LARGEST_SD * self.scales[learnt])
+        self.set_sds(sds)
+
+    def log_evidence(self, fit: QuadraticApproximation, point: Array) -> float:
+        """The Laplace approximation to the marginal likelihood, at these SDs and auxiliary parameters."""
+        weights = self.layout.weights
+        logdet = np.linalg.slogdet(fit.information[weights, weights] + self._precision)[1]
+        volume = self.layout.n_weights * np.log(2 * np.pi) - logdet
+        penalty = self.alpha @ self._deviation(point) ** 2
+        return float(fit.value + (volume - penalty) / 2 + weight_prior_constant(self.regression, self.sds))
+
+    def settle(self, fit: QuadraticApproximation, point: Array) -> Array:
+        """Run the updates on the likelihood's quadratic expansion, which needs no pass over the rows."""
+        weights, before = self.layout.weights, np.full(len(self.sds), np.inf)
+        for _ in range(_MOST_UPDATES):
+            _, gradient, information = self.add_to(fit, point)
+            covariance = newton.inverse(information[weights, weights])
+            gamma = self.effective_parameters(covariance)
+            self.update(point[weights] + covariance @ gradient[weights], gamma)
+            if np.abs(gamma - before).max(initial=0) < _SETTLED:
+                break
+            before = gamma
+        return gamma
