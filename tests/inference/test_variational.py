@@ -13,6 +13,7 @@ from scipy.special import betaln, expit, log_expit
 
 import semireg
 from semireg.datasets import simulate_cohort
+from semireg.families.response import Response
 from semireg.inference import subsampling
 from semireg.inference.flow import Flow, fit_flow
 from semireg.inference.laplace import approximate
@@ -193,13 +194,10 @@ def test_the_seed_fixes_the_fit():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_subsampled_likelihood_has_no_false_peak_far_away(seed):
     regression = example("bernoulli", grouped=True)
-    copies = {
-        name: getattr(regression, name)[np.tile(np.arange(80), 100)]
-        for name in ("response", "design", "offset")
-    }
+    copies = {name: getattr(regression, name)[np.tile(np.arange(80), 100)] for name in ("design", "offset")}
     group = (regression.group + 16 * np.arange(100)[:, None]).ravel()
     eta = copies["design"][:, 1] + np.random.default_rng(seed).normal(size=1600)[group]
-    copies["y"] = 1.0 * (eta > np.random.default_rng(9).logistic(size=8000))
+    copies["response"] = Response.of(1.0 * (eta > np.random.default_rng(9).logistic(size=8000)))
     laplace = approximate(replace(regression, **copies, group=group), bayesian=True)
     thinned, size = subsampling.subsample(laplace, np.random.default_rng(seed)), len(laplace.mode)
     assert thinned.sample.size < laplace.likelihood.size

@@ -138,7 +138,7 @@ def test_a_file_cannot_name_a_source_or_a_net_that_it_does_not_hold(downloads):
         with pytest.raises(SemiregError, match="is not None"):
             Committee(replace(ensemble, backbone=name), CPU)
     with pytest.raises(SemiregError, match="size"):
-        replace(ensemble, size=10**6)
+        replace(ensemble, size=10**6).validate()
     assert not downloads
 
 
