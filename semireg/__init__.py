@@ -9,10 +9,10 @@ from semireg.fitted import Fit
 from semireg.inference.methods import MCMC, MLE, TMVI, EvidenceARD, GaussVI
 from semireg.inference.methods.toolchain import install_stan
 from semireg.terms.linear_prior import Normal
-from semireg.vision.reading.cache import clear_cache
-from semireg.workflows.comparison import compare
-from semireg.workflows.selection import Selection, select_inputs
-from semireg.workflows.validation import CrossValidation, Resampling, cross_validate, resample
+lazy from semireg.vision.reading.cache import clear_cache
+lazy from semireg.workflows.comparison import compare
+lazy from semireg.workflows.selection import Selection, select_inputs
+lazy from semireg.workflows.validation import CrossValidation, Resampling, cross_validate, resample
 
 __version__ = version("semireg")
 

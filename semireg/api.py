@@ -5,7 +5,6 @@ import sys
 from collections.abc import Mapping
 from typing import Literal, TypedDict
 
-from semireg import storage
 from semireg.data.rows import MISSING, check_groups
 from semireg.data.source import Data, Source
 from semireg.errors import check_choice, check_count, check_flag
@@ -19,6 +18,7 @@ from semireg.model.problem import read_problem
 from semireg.terms.base import signatures
 from semireg.terms.linear_prior import Prior
 from semireg.util.arrays import Device, torch_device
+lazy from semireg import storage
 
 type MethodChoice = str | Method | type[Method]
 type Event = str | float | bool | None

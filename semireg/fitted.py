@@ -11,16 +11,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 lazy from xarray import DataTree
 
-from semireg import storage
 from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
-from semireg.evaluation import held_out, scoring
 from semireg.model.state import FitState, TrainingRows
 from semireg.plots.methods import Plots
-from semireg.results import coefficients, effects, export, marginal, novelty, prediction
+from semireg.results import coefficients
 from semireg.results.coefficients import Per
 from semireg.results.summary import Summary, summary
+lazy from semireg import storage
+lazy from semireg.evaluation import held_out, scoring
+lazy from semireg.results import effects, export, marginal, novelty, prediction
 
 
 class Fit(Plots):

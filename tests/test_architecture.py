@@ -62,6 +62,6 @@ str(fit.summary())
 with tempfile.TemporaryDirectory() as folder:
     fit.save(folder + "/model")
     semireg.load(folder + "/model")
-print(*sorted({"torch", "matplotlib", "xarray", "cmdstanpy", "joblib"} & set(sys.modules)))
+print(*sorted({"torch", "matplotlib", "xarray", "cmdstanpy", "joblib", "PIL", "statsmodels"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

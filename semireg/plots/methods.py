@@ -6,11 +6,11 @@ from numpy.typing import ArrayLike
 lazy from matplotlib.axes import Axes
 
 from semireg.data.source import Data
-from semireg.evaluation import held_out
 from semireg.model.state import FitState
-from semireg.plots import networks, parameters, performance, terms
-from semireg.plots.canvas import AxesArray, Panels
 from semireg.results.coefficients import Per
+lazy from semireg.evaluation import held_out
+lazy from semireg.plots import networks, parameters, performance, terms
+lazy from semireg.plots.canvas import AxesArray, Panels
 
 
 class Plots:

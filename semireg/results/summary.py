@@ -31,6 +31,19 @@ class _Section:
     rows: list[list[str]]
     prose: bool = False
 
+    def as_text(self) -> str:
+        """Importing statsmodels for this would add a tenth to the time of a short script."""
+        body = _wrapped(self.rows) if self.prose else self.rows
+        rows = [[" ".join(cell.splitlines()) for cell in row] for row in filter(None, [self.header, *body])]
+        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        align = str.ljust if self.prose else str.rjust
+        lines = [
+            "  ".join([name.ljust(first), *map(align, cells, widths, strict=True)]) for name, *cells in rows
+        ]
+        if self.header:
+            lines.insert(1, "-" * len(lines[0]))
+        return "\n".join(lines)
+
 
 class Summary:
     """Prints as text and shows as HTML in a notebook."""
@@ -38,11 +51,10 @@ class Summary:
     def __init__(self, title: str, sections: list[_Section], notes: list[str]) -> None:
         self._title, self._sections, self._notes = title, sections, notes
 
-    def _tables(self, escape: Callable[[str], str], wrap: bool = False) -> list[SimpleTable]:
+    def _tables(self, escape: Callable[[str], str]) -> list[SimpleTable]:
         tables = []
         for section in self._sections:
-            rows = _wrapped(section.rows) if wrap and section.prose else section.rows
-            cells = [[escape(" ".join(cell.splitlines())) for cell in row] for row in rows]
+            cells = [[escape(" ".join(cell.splitlines())) for cell in row] for row in section.rows]
             header = section.header and [escape(cell) for cell in section.header]
             aligns = "l" + ("l" if section.prose else "r") * (len(cells[0]) - 1)
             style = {
@@ -61,7 +73,7 @@ class Summary:
         return self._tables(str)
 
     def as_text(self) -> str:
-        parts = [table.as_text().strip("\n") for table in self._tables(str, wrap=True)]
+        parts = [section.as_text() for section in self._sections]
         notes = [textwrap.fill(note, WIDTH, subsequent_indent="  ") for note in self._notes]
         rule = "\n" + "=" * WIDTH + "\n"
         text = rule.join([self._title.center(WIDTH), *parts, "\n".join(notes)])

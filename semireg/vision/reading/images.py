@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL
+lazy import PIL
 
 from semireg.errors import SemiregError, listing
 from semireg.util.arrays import Array, chunks
 from semireg.util.notices import warn
 from semireg.util.progress import bar
-from semireg.vision.reading.cache import KEY, CachedImages, CacheIndex
-from semireg.vision.reading.decoding import RULES, decode, fault, file_status, is_path
+lazy from semireg.vision.reading.cache import KEY, CachedImages, CacheIndex
+lazy from semireg.vision.reading.decoding import RULES, decode, fault, file_status, is_path
 
 type Images = Array | CachedImages
 

@@ -41,7 +41,7 @@ class Muon(torch.optim.Optimizer):
         self.precision = precision or torch.float32
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, closure: None = None) -> None:
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is None:
