@@ -62,6 +62,7 @@ str(fit.summary())
 with tempfile.TemporaryDirectory() as folder:
     fit.save(folder + "/model")
     semireg.load(folder + "/model")
-print(*sorted({"torch", "matplotlib", "xarray", "cmdstanpy", "joblib", "PIL", "statsmodels"} & set(sys.modules)))
+heavy = {"torch", "matplotlib", "xarray", "cmdstanpy", "joblib", "PIL", "statsmodels"}
+print(*sorted(heavy & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

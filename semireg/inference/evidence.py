@@ -26,9 +26,11 @@ class BlockPrior:
     def __init__(self, regression: Regression, bayesian: bool = False) -> None:
         self.regression, self.layout, self.bayesian = regression, regression.layout, bayesian
         blocks = regression.blocks
-        self.scales = np.array([block.scale for block in blocks])
-        self.learnt = np.array([block.learnt for block in blocks], bool)
-        self.floors = np.array([max(b.floor, _SMALLEST_SD * b.scale) if b.learnt else 0 for b in blocks])
+        self.scales: Array = np.array([block.scale for block in blocks])
+        self.learnt: Array = np.array([block.learnt for block in blocks], bool)
+        self.floors: Array = np.array(
+            [max(b.floor, _SMALLEST_SD * b.scale) if b.learnt else 0 for b in blocks]
+        )
         self._owner = np.repeat(np.arange(len(blocks)), [block.size for block in blocks])
         self._map, self._mean = weight_prior(regression, np.ones(len(blocks)))
         self.logdet_gradient = np.zeros(self.layout.size - self.layout.n_weights)
@@ -77,16 +79,16 @@ class BlockPrior:
 
     def update(self, point: Array, gamma: Array) -> None:
         """One step towards the SDs that maximise the evidence, times their prior if they have one."""
-        squares = self._by_block(self._deviation(point) ** 2)
         sds, learnt = self.sds.copy(), self.learnt
+        squares: Array = self._by_block(self._deviation(point) ** 2)[learnt]
+        counts: Array = gamma[learnt]
         if self.bayesian:
-            prior_df = 1 - half_t(np.log(sds[learnt]), self.scales[learnt]).slope
-            sds[learnt] = np.sqrt((squares + sds**2)[learnt] / (gamma[learnt] + prior_df))
-        else:
-            sds[learnt] = np.sqrt(squares[learnt] / np.maximum(gamma[learnt], 1e-12))
-            if self.regression.family.least_squares and self.regression.group is None:
-                self.logdet_gradient[0] = gamma.sum()  # the residual variance is divided by rows - gamma
-        sds[learnt] = sds[learnt].clip(self.floors[learnt], _LARGEST_SD * self.scales[learnt])
+            squares += sds[learnt] ** 2
+            counts += 1 - half_t(np.log(sds[learnt]), self.scales[learnt]).slope
+        elif self.regression.family.least_squares and self.regression.group is None:
+            self.logdet_gradient[0] = gamma.sum()  # the residual variance is divided by rows - gamma
+        variances: Array = squares / counts.clip(1e-12)
+        sds[learnt] = np.sqrt(variances).clip(self.floors[learnt], _LARGEST_SD * self.scales[learnt])
         self.set_sds(sds)
 
     def log_evidence(self, fit: QuadraticApproximation, point: Array) -> float:
