@@ -332,7 +332,7 @@ class _Evaluator:
         """A comparison would turn the log of a negative number into a plain False."""
         for operand in operands:
             if np.any(gaps := _gaps(operand)) and (hidden := gaps & np.logical_not(_gaps(result))).any():
-                raise _undefined(self.label, self.table, hidden)
+                raise _undefined(self.label, self.table, np.asarray(hidden))
         return result
 
     def _setting(self, node: ast.expr | None) -> Any:

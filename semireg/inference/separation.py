@@ -21,8 +21,9 @@ def runaway_direction(laplace: Laplace) -> Array | None:
         return None
     linear = regression.layout.linear
     # Along such a direction the data say little beside the prior, or nothing; most fits end here.
-    covariance = laplace.covariance[linear, linear]
-    prior_share = np.trace(covariance @ (laplace.precision - laplace.fit.information)[linear, linear])
+    covariance: Array = laplace.covariance[linear, linear]
+    prior_precision: Array = laplace.precision - laplace.fit.information
+    prior_share = np.vdot(covariance, prior_precision[linear, linear])
     if (
         prior_share < _SMALL_PRIOR_SHARE
         and covariance.diagonal().max() < _LARGE_VARIANCE

@@ -87,8 +87,9 @@ def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
     rotation = np.eye(len(shrunk))
     for block in range(0 if meanfield else len(learnt)):
         inside = np.ix_(owner == block, owner == block)
-        vectors = np.linalg.eigh(marginal[inside])[1]
-        rotation[inside] = vectors * np.where(vectors.sum(0) < 0, -1, 1)
+        vectors: Array = np.linalg.eigh(marginal[inside]).eigenvectors
+        signs: Array = np.where(vectors.sum(0) < 0, -1, 1)
+        rotation[inside] = vectors * signs
     marginal = rotation.T @ marginal @ rotation
     total = np.maximum(marginal.diagonal(), alpha)
     free_map, shrunk_map = np.zeros((size, len(free))), np.zeros((size, len(shrunk)))

@@ -47,7 +47,7 @@ def forest(state: FitState, per: Per, alpha: float, ax: Axes | None) -> Axes:
     ax.autoscale_view()
     canvas.rows_down(ax, names)
     for row, figure in zip(rows, figures, strict=True):
-        ax.text(1.03, row, figure, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
+        ax.text(1.03, int(row), figure, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
     if ratio:
         canvas.log_scale(ax, "x")
     what = " ".join(filter(None, [(ratio or "coefficient").replace("_", " ").capitalize(), table.index.name]))
@@ -75,11 +75,11 @@ def posterior(
     draws = pd.concat([coefficients.coefficient_draws(state), coefficients.scale_draws(state)], axis=1)
     one = isinstance(names, str)
     if names is None and ax is not None:  # an overlay follows the panels that are there
-        shown = {item.get_xlabel(): item for item in canvas.panels(ax, np.size(ax), 0, 0)}
+        shown = {item.get_xlabel(): item for item in canvas.panels(ax, np.array(ax, object).size, 0, 0)}
         if shared := [name for name in draws if canvas.text(name) in shown]:
             names, ax = shared, [shown[canvas.text(name)] for name in shared]
     names = [names] if isinstance(names, str) else list(draws if names is None else names)
-    for name in names or [None]:
+    for name in names or [""]:
         check_choice("a parameter's name", name, list(draws))
     pruned = dict(zip(state.model.linear.coefficients, coefficients.pruned(state), strict=True))
     grid = canvas.panels(ax, len(names), *((5.0, 3.4) if len(names) == 1 else (3.0, 2.3)))

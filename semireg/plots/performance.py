@@ -1,5 +1,7 @@
 """ROC, calibration and decision curves."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 lazy from matplotlib.axes import Axes
@@ -49,7 +51,13 @@ def calibration(
         ax.axline((x[0], x[0]), slope=1, **canvas.GUIDE)
     line = canvas.series(ax, x, observed, label, (lower, upper))
     ticks = np.quantile(mean, (np.arange(100) + 0.5) / 100)
-    rug = {"marker": "|", "linestyle": "", "alpha": 0.5, "markersize": 6, "color": line.get_color()}
+    rug: dict[str, Any] = {
+        "marker": "|",
+        "linestyle": "",
+        "alpha": 0.5,
+        "markersize": 6,
+        "color": line.get_color(),
+    }
     ax.plot(ticks, np.full(100, 0.98 - 0.035 * number), transform=ax.get_xaxis_transform(), **rug)
     span = (0, min(high, 1)) if binary else (low, high)
     names = ("Predicted risk", "Observed proportion") if binary else ("Predicted mean", "Observed mean")
@@ -76,7 +84,7 @@ def decision(rows: HeldOut, thresholds: ArrayLike | None, label: str | None, ax:
         every = np.linspace(0, 0.99, 1000)
         everyone = prevalence - (1 - prevalence) * every / (1 - every)
         ax.plot(every, everyone, label="Treat all", **canvas.GUIDE)
-        ax.axhline(0, label="Treat none", **canvas.GUIDE | {"color": "black", "linestyle": ":"})
+        ax.axhline(0, label="Treat none", **canvas.GUIDE).set(color="black", linestyle=":")
         ax.set(xlim=(cuts[0], cuts[-1]), ylim=(-0.15 * prevalence, 1.05 * prevalence))
     canvas.series(ax, cuts, true - false * cuts / (1 - cuts), label or "Model")
     span = min(cuts[0], ax.get_xlim()[0]), max(cuts[-1], ax.get_xlim()[1])

@@ -114,7 +114,7 @@ def novelty_scores(state: FitState, data: Data | Mapping[str, Data], ax: Axes | 
         scores[f"{name}\n{(found > 1).sum():,} of {len(found):,} flagged".strip()] = found
     ax = canvas.axes(ax, 1.6 + 1.5 * max(len(scores), 2), 3.4)
     _strips(ax, scores)
-    ax.axhline(1, **canvas.GUIDE | {"color": "black", "linestyle": "--", "zorder": 3})
+    ax.axhline(1, color="black", linestyle="--", linewidth=canvas.GUIDE["linewidth"], zorder=3)
     top = max(ax.dataLim.y1, 1.0)
     if top > 5:  # linear among ordinary rows, so that one far row does not flatten them
         ax.set_yscale("symlog", linthresh=1)
@@ -151,7 +151,12 @@ def _named_sets(data: Any) -> Mapping[str, Data]:
 def _strips(ax: Axes, sets: Mapping[str, Array]) -> None:
     rng = np.random.default_rng(0)
     for place, values in enumerate(sets.values()):
-        marks = {"marker": canvas.MARKERS[place % 7], "markersize": 3.5, "markeredgewidth": 0, "alpha": 0.55}
+        marks: dict[str, Any] = {
+            "marker": canvas.MARKERS[place % 7],
+            "markersize": 3.5,
+            "markeredgewidth": 0,
+            "alpha": 0.55,
+        }
         x = place + rng.uniform(-0.25, 0.25, len(values))
         canvas.series(ax, x, values, linestyle="", rasterized=len(values) > 2000, **marks)
     ax.set_xticks(range(len(sets)), [canvas.text(name) for name in sets], fontsize="small")

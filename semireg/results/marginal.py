@@ -161,7 +161,7 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
         )
         return values, offsets, 1.0
     # Moving along the design's tangent allows a step long enough to be differentiated again.
-    run = np.subtract(ends[1], ends[0])  # type: ignore[arg-type]
+    run = np.asarray(ends[1]) - np.asarray(ends[0])
     tangent, drift = (end[0] - start[0]) / run[:, None], (end[1] - start[1]) / run
     step = 10 * STEP / (max(np.abs(tangent).max(), np.abs(drift).max()) or 1.0)
     values = np.stack([design.values - step * tangent, design.values + step * tangent])

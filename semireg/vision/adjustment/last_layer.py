@@ -71,7 +71,8 @@ def _sample(inputs: Any, most: int) -> Array:
 
 
 def _components(values: Array) -> tuple[Array, Array, Array]:
-    return np.linalg.svd(values - values.mean(0), full_matrices=False)
+    scores, sizes, axes = np.linalg.svd(values - values.mean(0), full_matrices=False)
+    return scores, sizes, axes
 
 
 def _centred(ensemble: Ensemble, values: Array) -> tuple[Ensemble, Array]:
