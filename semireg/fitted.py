@@ -14,7 +14,8 @@ lazy from xarray import DataTree
 from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
-from semireg.model.state import FitState, TrainingRows
+from semireg.model.state import FitState
+from semireg.model.training_rows import TrainingRows
 from semireg.plots.methods import Plots
 from semireg.results import coefficients
 from semireg.results.coefficients import Per

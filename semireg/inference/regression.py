@@ -89,6 +89,16 @@ class Regression:
         owner = np.repeat([block.predictor for block in self.blocks], [block.size for block in self.blocks])
         return tuple(np.flatnonzero(owner == k) for k in range(len(self.family.predictors)))
 
+    def take(self, rows: Rows) -> Regression:
+        """The same model and priors on some of the rows."""
+        return replace(
+            self,
+            response=self.response[rows],
+            design=self.design[rows],
+            offset=self.offset[..., rows],
+            group=None if self.group is None else np.unique(self.group[rows], return_inverse=True)[1],
+        )
+
     def extend(self, values: Array, offset: Array | float, blocks: tuple[Block, ...]) -> Regression:
         """This regression with one more term."""
         design = np.hstack([self.design, values]) if values.shape[1] else self.design

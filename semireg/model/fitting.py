@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from semireg.data.digests import joined_groups
 from semireg.errors import SemiregError, listing
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
@@ -16,7 +17,8 @@ from semireg.inference.separation import runaway_direction
 from semireg.model.model import Model
 from semireg.model.problem import Problem
 from semireg.model.profile import TableProfile
-from semireg.model.state import Details, FitState, TrainingRows
+from semireg.model.state import Details, FitState
+from semireg.model.training_rows import Step, TrainingRows
 from semireg.terms.base import FitContext, Learner, Stage
 from semireg.terms.linear import Linear
 from semireg.terms.linear_prior import describe_priors
@@ -30,9 +32,10 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
     method.check(type(problem.family))
     sample, regression = problem.sample, Regression.empty(problem.family, problem.response)
     context = FitContext(sample.table, regression, problem.split_groups, method, run, prior)
+    steps: list[Step] = []
 
     # The linear model comes first and alone, since it is quick and can show that the rest is in vain.
-    context = _learn([one for one in problem.learners if one.stage <= Stage.LINEAR], context)
+    context = _learn([one for one in problem.learners if one.stage <= Stage.LINEAR], context, steps)
     linear = context.learnt[-1].term
     assert isinstance(linear, Linear)
     with _blas_threads(context.regression):
@@ -41,7 +44,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
         # Smooths and networks learn beside the random intercept, so they do not take over its part.
         grouped = replace(context.regression, group=problem.intercepts.integrated)
-        context = _learn(later, replace(context, regression=grouped))
+        context = _learn(later, replace(context, regression=grouped), steps)
         with _blas_threads(context.regression):
             laplace = approximate(context.regression, method.samples_scales)
     with _blas_threads(context.regression):
@@ -77,14 +80,17 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         sampler=solution.sampler,
     )
     design = model.join(list(columns), posterior)
-    training = TrainingRows(sample.table.index, problem.response, design, problem.intercepts.codes)
+    training = TrainingRows.of(problem, steps, laplace, design)
     return FitState(model, posterior, details, group_effects), training
 
 
-def _learn(learners: list[Learner], context: FitContext) -> FitContext:
+def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> FitContext:
+    """Let each term learn in turn, and add that to ``steps``."""
     for learner in [one.load(context.run.progress) for one in learners]:
+        before = replace(context, groups=joined_groups(context.groups, learner.image_digests))
         with _blas_threads(context.regression):
-            context = learner.learn(context)
+            context = learner.learn(before)
+        steps.append(Step(learner, before, context))
     return context
 
 

@@ -1,14 +1,10 @@
 """What a fit consists of: the model, its posterior, and how they were made."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-import pandas as pd
-
-from semireg.families.response import Response
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import MAX_COLUMNS, Block
-from semireg.model.model import Design, Model
+from semireg.model.model import Model
 from semireg.terms.base import Term
 from semireg.terms.group_effects import GroupEffects
 from semireg.util.arrays import Array
@@ -44,16 +40,6 @@ class Details(Record, tag="details"):
         require(self.nobs > 1, "rows")
         require(has_shape(self.gamma, len(self.blocks)), "blocks")
         require(sum(block.size for block in self.blocks) <= 2 * MAX_COLUMNS, "blocks")
-
-
-@dataclass(frozen=True)
-class TrainingRows:
-    """The rows used. They stay in memory for ``fittedvalues``, and are never saved."""
-
-    index: pd.Index
-    response: Response
-    design: Design
-    group_codes: Array | None
 
 
 class FitState(Record, tag="fit"):

@@ -5,7 +5,8 @@ lazy from arviz_base import from_dict
 lazy from xarray import DataTree
 
 from semireg.errors import SemiregError
-from semireg.model.state import FitState, TrainingRows
+from semireg.model.state import FitState
+from semireg.model.training_rows import TrainingRows
 from semireg.results.coefficients import coefficient_draws, pruned, scale_draws
 from semireg.results.prediction import link_draws, needs_rows
 from semireg.util.arrays import Array, chunks

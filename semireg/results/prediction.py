@@ -14,7 +14,8 @@ from semireg.inference.likelihood import TILE
 from semireg.inference.merging import distinct
 from semireg.inference.posterior import quantiles
 from semireg.model.model import Design
-from semireg.model.state import FitState, TrainingRows
+from semireg.model.state import FitState
+from semireg.model.training_rows import TrainingRows
 from semireg.results import novelty
 from semireg.results.coefficients import limits
 from semireg.util.arrays import Array, Rows, chunks

@@ -90,6 +90,10 @@ class Term(Record):
     def image_columns(self) -> tuple[str, ...]:
         return ()
 
+    def image_digests(self, table: Table) -> Array | None:
+        """A digest of each row's image as the term sees it, by which a fit recognises its training rows."""
+        return None
+
     @property
     def inputs(self) -> frozenset[str]:
         """The data columns that it reads."""
@@ -150,6 +154,12 @@ class FitContext:
     linear_inputs: tuple[frozenset[str], ...] = ()
     learnt: tuple[Learnt, ...] = ()
 
+    def take(self, rows: Array) -> FitContext:
+        """For a term to learn again from some of the rows. The terms so far stay in ``regression``."""
+        groups = None if self.groups is None else np.unique(self.groups[rows], return_inverse=True)[1]
+        table, regression = self.table.take(rows), self.regression.take(rows)
+        return replace(self, table=table, regression=regression, groups=groups, learnt=())
+
     def add(self, term: Term, columns: Columns, regression: Regression | None = None) -> FitContext:
         """With one more term. Its ``columns`` join the regression, unless it gives a new ``regression``."""
         if regression is None:
@@ -187,6 +197,16 @@ class Learner(ABC):
     def load(self, progress: bool) -> Learner:
         """Read files and fetch weights. All terms do this before any is trained, so no mistake waits."""
         return self
+
+    @property
+    def image_digests(self) -> Array | None:
+        """Once loaded: a digest of each row's image. No split separates rows that have the same."""
+        return None
+
+    @property
+    def memorises(self) -> bool:
+        """Whether the training rows' columns come from networks that trained on those rows' images."""
+        return False
 
     def shared_features(self, run: Run) -> tuple[Features, ...]:
         """Work that depends on no outcome and no other row, which a workflow does once for all its fits."""

@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 
+from semireg.data.digests import image_digests
 from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.formula.call import Call, Signature
@@ -80,6 +81,9 @@ class CNN(Term, tag="term.cnn"):
     def _read(self, table: Table) -> Images:
         return read_images(table.raw(self.column), self.ensemble.size, table.rows, progress=False)
 
+    def image_digests(self, table: Table) -> Array:
+        return image_digests(self._read(table))
+
     def columns(self, table: Table) -> Columns:
         width = self.width
         if not table.size:
@@ -141,6 +145,14 @@ class _LoadedLearner(CNNLearner):
 
     plan: _Plan
     images: Images
+
+    @cached_property
+    def image_digests(self) -> Array:
+        return image_digests(self.images)
+
+    @property
+    def memorises(self) -> bool:
+        return self.options.last_layer != "held_out"
 
     def shared_features(self, run: Run) -> tuple[Features, ...]:
         if not self.options.frozen:

@@ -3,12 +3,14 @@
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from semireg import api
+from semireg.data.digests import joined_groups
 from semireg.data.rows import MISSING, dropped_rows
 from semireg.data.schema import read_columns, read_new
 from semireg.data.source import Source
@@ -91,11 +93,18 @@ def read_cohort(
 
 
 def prepared(cohort: Cohort, problem: Problem, progress: bool) -> Cohort:
-    """Load the terms on all rows, so that a bad image does not wait for its fold; run frozen backbones."""
+    """Load the terms on all rows, so that a bad image does not wait for its fold; run frozen backbones.
+
+    Rows that share an image then share a group, so this comes before any split.
+    """
     with gathered_notices():  # each fit repeats them
         learners = [learner.load(progress) for learner in problem.learners]
     run = Run(cohort.seed, cohort.options["device"], progress, n_jobs=1)
-    return replace(cohort, features=tuple(found for one in learners for found in one.shared_features(run)))
+    return replace(
+        cohort,
+        groups=reduce(joined_groups, (one.image_digests for one in learners), cohort.groups),
+        features=tuple(found for one in learners for found in one.shared_features(run)),
+    )
 
 
 def _fit_options(given: Mapping[str, object]) -> dict[str, Any]:

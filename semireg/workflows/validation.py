@@ -121,8 +121,8 @@ def cross_validate(
     cohort, problem = read_cohort(parsed, source, groups, options)
     table = problem.sample.table
     _check_cut_offs(cohort, threshold, sensitivity)
-    split = Splitter(cohort, parsed, table, []).folds(folds)
     cohort = prepared(cohort, problem, progress)
+    split = Splitter(cohort, parsed, table, []).folds(folds)
     tests = test_sets(split)
     parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity)
 
@@ -181,8 +181,8 @@ def resample(
     check_fraction("test_size", test_size)
     _check_cut_offs(cohort, threshold, sensitivity)
     balanced = _strata(source, strata, cohort.used)
-    tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
     cohort = prepared(cohort, problem, progress)
+    tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
     parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
 
     each = pd.DataFrame(map(scoring.estimates, parts)).rename_axis("repeat")

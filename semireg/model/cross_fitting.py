@@ -1,0 +1,149 @@
+"""Each training row's link scale, as a fit without that row's fold would give it.
+
+A regression with fixed priors takes one Newton step from its mode. Learnt priors are learnt again, and an
+``mlp()`` is trained again. Images keep their held-out readings.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+lazy from scipy import linalg
+
+from semireg.data.table import Levels, Table
+from semireg.inference.laplace import approximate, row_information
+from semireg.inference.merging import likelihood_of
+from semireg.inference.regression import Regression
+from semireg.terms.base import FitContext, Learner, Learnt
+from semireg.util.arrays import Array
+
+FOLDS, NETWORK_FOLDS = 10, 5
+_UNDETERMINED = 1e-6  # the share of the information on a direction below which the other folds have none
+_MOST_RANKED = 2000  # rows
+
+
+@dataclass(frozen=True)
+class Network:
+    """A tabular network: its learner, what that learnt from, and what it ``learnt``."""
+
+    learner: Learner
+    context: FitContext
+    learnt: Learnt
+
+    @classmethod
+    def of(cls, learner: Learner, context: FitContext, learnt: Learnt) -> Network:
+        # The table's numbers may be views of the caller's arrays, which can change after the fit.
+        inputs = {name: context.table.columns[name] for name in learnt.term.inputs}
+        own = {
+            name: values if isinstance(values, Levels) else values.copy() for name, values in inputs.items()
+        }
+        quiet = replace(context.run, progress=False)
+        return cls(learner, replace(context, table=Table(own, context.table.index), run=quiet), learnt)
+
+    def retrained(self, regression: Regression, rows: Array) -> Regression:
+        """``regression``, with this term's columns from a network that has seen only ``rows``."""
+        term = self.learner.learn(self.context.take(rows)).learnt[-1].term
+        new, old, before = term.columns(self.context.table), self.learnt, self.context.regression
+        left, _, right = np.hsplit(regression.design, [before.width, before.width + old.term.width])
+        later_blocks = regression.blocks[len(before.blocks) + len(old.term.blocks) :]
+        return replace(
+            regression,
+            design=np.hstack([left, new.values, right]),
+            offset=regression.offset + new.offset - old.columns.offset,
+            blocks=(*before.blocks, *term.blocks, *later_blocks),
+        )
+
+
+class Shifts(NamedTuple):
+    """How far each row's link scale moves when its fold is left out, and the fits' ``instability``."""
+
+    values: Array
+    instability: float
+
+
+@dataclass(frozen=True)
+class CrossFitting:
+    """A fitted regression. Its last ``indicators`` columns belong to random intercepts.
+
+    ``groups`` codes the rows that stay in one fold. ``digests`` decide the folds, so that the rows' order
+    does not.
+    """
+
+    regression: Regression
+    mode: Array
+    precision: Array
+    bayesian: bool
+    indicators: int
+    networks: tuple[Network, ...]
+    groups: Array | None
+    digests: Array
+
+    @cached_property
+    def shifts(self) -> Shifts:
+        fold, fitted = self._folds(), self._link(self.regression, self.mode)
+        information = row_information(self.regression, self.mode)
+        values, refits = np.empty(len(fold)), []
+        for held in (fold == number for number in range(fold.max() + 1)):
+            link = self._without(held)
+            # A fold with more events leaves a lower intercept, which would rank its rows against their
+            # outcomes. So every fold's fit keeps the whole fit's mean prediction, to first order.
+            shift = link - fitted
+            values[held] = (shift - np.average(shift, weights=information))[held]
+            refits.append(np.where(held, np.nan, link))
+        return Shifts(values, instability(np.array(refits)[:, np.argsort(self.digests)]))
+
+    def _folds(self) -> Array:
+        """Groups are dealt out in the order of their mean outcome, and at random among equals."""
+        units = np.arange(len(self.digests)) if self.groups is None else self.groups
+        means = np.bincount(units, self.regression.response.value) / np.bincount(units)
+        digests = np.zeros(len(means), np.uint64)
+        np.add.at(digests, units, self.digests)
+        shuffled = np.random.default_rng(0).permutation(np.lexsort((digests, means)))
+        order = shuffled[np.argsort(means[shuffled], kind="stable")]
+        return (np.argsort(order) % (NETWORK_FOLDS if self.networks else FOLDS))[units]
+
+    def _without(self, held: Array) -> Array:
+        """Every row's link scale under the fit to the rows that are not ``held``."""
+        regression = self.regression
+        if not self.networks and not any(block.learnt for block in regression.blocks):
+            return self._link(regression, self._newton_step(held))
+        for network in reversed(self.networks):  # the last first, so that the others' columns stay in place
+            regression = network.retrained(regression, ~held)
+        return self._link(regression, approximate(regression.take(~held), self.bayesian).mode)
+
+    def _newton_step(self, held: Array) -> Array:
+        weights = self.regression.layout.weights
+        fold, precision = (
+            likelihood_of(self.regression.take(held)).expand_weights(self.mode),
+            self.precision[weights, weights],
+        )
+        shares, directions = linalg.eigh(precision - fold.information, precision)
+        known = shares > _UNDETERMINED
+        directions = directions[:, known]
+        return self.mode[weights] - directions @ (fold.gradient[weights] @ directions / shares[known])
+
+    def _link(self, regression: Regression, parameters: Array) -> Array:
+        """For a member of a new group."""
+        terms = slice(regression.width - self.indicators)
+        return regression.offset + regression.design[:, terms] @ parameters[terms]
+
+
+def instability(links: Array) -> float:
+    """The share, from 0 to 1, of the variance of the rows' ranks that is chance in the training sample.
+
+    ``links`` is (folds, rows): each fold's fit on the rows that trained it, and NaN on the others. The
+    variance over samples is the jackknife's. Each row's outcome enters a cross-validated score twice, once
+    tested and once training, so that score's variance is about ``1 + instability`` times a test set's.
+    """
+    folds, links = len(links), links[:, :: 1 + links.shape[1] // _MOST_RANKED]
+    if folds < 3:  # then no row is in two fits
+        return 1.0
+    ranks = np.full(links.shape, np.nan)
+    for rank, link, trained in zip(ranks, links, ~np.isnan(links), strict=True):
+        ordered = np.sort(link[trained])
+        below, up_to = (np.searchsorted(ordered, link[trained], side) for side in ("left", "right"))
+        rank[trained] = (below + up_to) / (2 * len(ordered))
+    total = np.nanvar(ranks)
+    chance = np.nanvar(ranks, axis=0, ddof=1).mean() * (folds - 1) ** 2 / folds
+    return float(min(chance / total, 1.0)) if total > 0 else 0.0
