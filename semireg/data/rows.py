@@ -32,16 +32,16 @@ def choose_rows(source: Source, predictors: dict[str, str], others: dict[str, st
     """Both dicts map columns to their roles. ``others``, the outcome and groups, are never imputed."""
     table = read_columns(source, others | predictors)
     total = table.size
-    gaps = {name: gap for name, values in table.columns.items() if (gap := is_missing(values)).any()}
-    if gaps and missing == "raise":
-        found = listing(f"{name!r} ({which_rows(table.index, gap)})" for name, gap in gaps.items())
+    absent = {name: rows for name, values in table.columns.items() if (rows := is_missing(values)).any()}
+    if absent and missing == "raise":
+        found = listing(f"{name!r} ({which_rows(table.index, rows)})" for name, rows in absent.items())
         raise SemiregError(f"values are missing in {found}. Fill them, or pass missing='drop' or 'impute'.")
     fillable = [
         n for n, role in predictors.items() if missing == "impute" and role != "image" and n not in others
     ]
-    dropped = {name: int(gap.sum()) for name, gap in gaps.items() if name not in fillable}
+    dropped = {name: int(rows.sum()) for name, rows in absent.items() if name not in fillable}
     if dropped:
-        table = table.take(~np.logical_or.reduce([gaps[name] for name in dropped]))
+        table = table.take(~np.logical_or.reduce([absent[name] for name in dropped]))
     if table.size < 2:
         reason = f" Missing values: {counts(dropped)}." if dropped else ""
         raise SemiregError(f"too few rows to fit: {table.size} of {total} are complete.{reason}")
@@ -76,11 +76,11 @@ def check_groups(groups: object, outcome: Collection[str] = ()) -> None:
 
 def complete_rows(columns: list[tuple[str, Values]], size: int) -> Array:
     """Which rows have every one of these named columns, with one warning for the others."""
-    gaps: dict[str, Array] = {}
+    absent: dict[str, Array] = {}
     for name, values in columns:
-        gaps[name] = gaps.get(name, False) | is_missing(values)
-    used = ~np.logical_or.reduce([np.zeros(size, bool), *gaps.values()])
-    found = {name: int(gap.sum()) for name, gap in gaps.items() if gap.any()}
+        absent[name] = absent.get(name, False) | is_missing(values)
+    used = ~np.logical_or.reduce([np.zeros(size, bool), *absent.values()])
+    found = {name: int(rows.sum()) for name, rows in absent.items() if rows.any()}
     if not used.any():
         reason = f" Missing values: {counts(found)}." if found else ""
         raise SemiregError(f"the data have no complete row.{reason}")

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from semireg.data import cells
+from semireg.data import cells, checks
+from semireg.data.matching import conform
 from semireg.data.source import Data, Source
-from semireg.data.table import Levels, Table, Values, is_missing, which_rows
-from semireg.errors import SemiregError, listing, nearest
-from semireg.util.arrays import Array
+from semireg.data.table import Levels, Table, Values, is_missing
 from semireg.util.records import Record, require
 
 
@@ -99,43 +97,8 @@ def _read(name: str, column: pd.Series, role: str) -> Values:
     if role in ("level", "group"):
         values: Values = cells.to_levels(name, column)
     else:
-        values = cells.to_values(name, column, wary=role != "response")
+        values = cells.to_values(name, column, any_text=role == "response")
     if isinstance(values, Levels) and role in ("value", "discrete", "group"):
         remedy = "number them" if role == "group" else f"write C({name})"
-        cells.refuse_case_variants(name, values, remedy)
+        checks.refuse_case_variants(name, values, remedy)
     return values
-
-
-def match(levels: Levels, known: tuple[str, ...]) -> list[int]:
-    """Each level's place among the ``known`` ones, or -1. The same number matches in any spelling."""
-    if levels.names == known:
-        return list(range(len(known)))
-    place: dict[Any, int] = {text: code for code, text in enumerate(known)}
-    if all(text in place for text in levels.names):
-        return [place[text] for text in levels.names]
-    truths = {"false": 0.0, "true": 1.0}
-
-    def value(text: str) -> float:
-        found = truths.get(text.lower(), cells.number(text))
-        return found if abs(found) < 2**53 else np.nan
-
-    values = [value(text) for text in known]
-    if not np.isnan(values).any() and len(set(values)) == len(values):
-        place |= {found: code for code, found in enumerate(values)}
-    return [place.get(text, place.get(value(text), -1)) for text in levels.names]
-
-
-def conform(
-    name: str, levels: Levels, known: tuple[str, ...], index: pd.Index, excused: Array | bool = False
-) -> Levels:
-    """Recode ``levels`` to the ``known`` ones; any other is an error, or missing in ``excused`` rows."""
-    result = levels.recode(match(levels, known), known)
-    unseen = (result.codes < 0) & (levels.codes >= 0) & np.logical_not(excused)
-    if unseen.any():
-        names = levels[unseen].in_use().names
-        raise SemiregError(
-            f"column {name!r} has the value {listing(map(repr, names))} ({which_rows(index, unseen)}), "
-            f"which the model was not fitted on. Known values: {listing(known, 20)}. "
-            + (nearest(names[0], known) or "Recode it, or set it to missing.")
-        )
-    return result

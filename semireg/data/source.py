@@ -1,6 +1,6 @@
 """One view of the frames, dicts and single rows that callers pass as data."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +8,8 @@ import pandas as pd
 
 from semireg.errors import SemiregError, listing, suggestion
 from semireg.util.arrays import Array
+
+_CHANNELS = (1, 3, 4)  # grey, colour, and colour with alpha
 
 
 class PolarsFrame(Protocol):
@@ -34,7 +36,7 @@ class Source:
             raise SemiregError(
                 f"data must be a pandas or polars DataFrame or a dict of columns, not {type(data).__name__}."
             )
-        self._data: Any = data
+        self._data: Any = data  # the three kinds share no static type
         self._keys = list(data if isinstance(data, Mapping) else data.columns)
         self.names = [str(key) for key in self._keys]
 
@@ -42,7 +44,7 @@ class Source:
         self, names: Collection[str], images: Collection[str] = ()
     ) -> tuple[dict[str, pd.Series], pd.Index]:
         """The named columns, and the caller's labels for the rows."""
-        columns = {name: _plain(self._data[self._key(name)]) for name in names}
+        columns = {name: _as_pandas(self._data[self._key(name)]) for name in names}
         if isinstance(self._data, pd.DataFrame):
             return columns, self._data.index
         if self._is_polars:
@@ -56,7 +58,7 @@ class Source:
         columns, index = self.select(names, images)
         return pd.DataFrame({name: column.set_axis(index) for name, column in columns.items()}, index=index)
 
-    def _key(self, name: str) -> Any:
+    def _key(self, name: str) -> Hashable:
         count = self.names.count(name)
         if count == 0:
             raise SemiregError(f"the data have no column {name!r}. {suggestion(name, self.names)}")
@@ -65,16 +67,16 @@ class Source:
         return self._keys[self.names.index(name)]
 
 
-def objects(cells: Any) -> Array:
+def objects(cells: Collection[object]) -> Array:
     """A flat array of the cells, also where each is itself an array."""
     return np.fromiter(cells, object, len(cells))
 
 
-def _is_polars(value: Any, kind: str) -> bool:
+def _is_polars(value: object, kind: str) -> bool:
     return type(value).__module__.startswith("polars") and type(value).__name__ == kind
 
 
-def _plain(column: Any) -> Any:
+def _as_pandas(column: Any) -> Any:
     """A column from polars, Arrow or ``to_dict()`` as pandas would hold it."""
     if _is_polars(column, "Series"):
         return _from_polars(column)
@@ -129,11 +131,11 @@ def _from_mapping(columns: dict[str, Any], images: Collection[str]) -> tuple[dic
     return series, index
 
 
-def _is_cell(value: Any) -> bool:
+def _is_cell(value: object) -> bool:
     return not pd.api.types.is_list_like(value, allow_sets=False) or not hasattr(value, "__len__")
 
 
-def _is_one_image(value: Any, one_row: bool) -> bool:
+def _is_one_image(value: object, one_row: bool) -> bool:
     if not isinstance(value, np.ndarray):
         return False
-    return value.ndim == 2 or (value.ndim == 3 and (one_row or value.shape[-1] in (1, 3, 4)))
+    return value.ndim == 2 or (value.ndim == 3 and (one_row or value.shape[-1] in _CHANNELS))

@@ -1,13 +1,15 @@
 """Checked rows: numbers as floats, categories as codes, images as they came."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from semireg.errors import listing
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
+
+_ROWS_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Levels:
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, rows: Any) -> Levels:
+    def __getitem__(self, rows: Rows) -> Levels:
         return Levels(self.codes[rows], self.names, self.ordered)
 
     def cells(self) -> Array:
@@ -31,11 +33,15 @@ class Levels:
     def counts(self) -> Array:
         return np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
 
+    def rows_with(self, names: Collection[str]) -> Array:
+        """Marks the rows that have one of these levels."""
+        return np.isin(self.codes, [code for code, name in enumerate(self.names) if name in names])
+
     def tally(self) -> str:
         """The values with their counts, for a message."""
         return listing(f"{name!r} ({count})" for name, count in zip(self.names, self.counts(), strict=True))
 
-    def recode(self, codes: Any, names: tuple[str, ...]) -> Levels:
+    def recode(self, codes: Iterable[int], names: tuple[str, ...]) -> Levels:
         """Give each level the new code at its place in ``codes``."""
         return Levels(np.array([*codes, -1])[self.codes], names, self.ordered)
 
@@ -76,7 +82,7 @@ class Table:
         """An image column's cells."""
         return np.asarray(self.columns[name])
 
-    def take(self, rows: Any) -> Table:
+    def take(self, rows: Rows) -> Table:
         return Table({name: values[rows] for name, values in self.columns.items()}, self.index[rows])
 
     def complete(self) -> Array:
@@ -90,4 +96,4 @@ class Table:
 def which_rows(index: pd.Index, mask: Array) -> str:
     """Name the first few rows that ``mask`` marks."""
     found = np.flatnonzero(mask)
-    return ("row " if len(found) == 1 else "rows ") + listing(index[found[:7]], 6)
+    return ("row " if len(found) == 1 else "rows ") + listing(index[found[: _ROWS_SHOWN + 1]], _ROWS_SHOWN)

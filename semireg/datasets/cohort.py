@@ -3,13 +3,13 @@
 import numpy as np
 import pandas as pd
 
-from semireg.datasets.simulation import check_number, generator, logistic
+from semireg.datasets.simulation import MAX_ROWS, check_number, generator, logistic
 from semireg.errors import check_count
 from semireg.util.arrays import Array
 
 _SITES = {"arm": 0.0, "head": 0.7, "leg": -0.3, "torso": 0.3}
 _SITE_SHARES = (0.2, 0.15, 0.25, 0.4)
-_BEND = "np.maximum(age - 50, 0)"
+_AGE_OVER_50 = "np.maximum(age - 50, 0)"
 _CUTPOINTS = (1.0, 2.8)
 
 
@@ -25,7 +25,7 @@ def simulate_cohort(n: int, seed: int = 0, *, missing: float = 0.0, patient_sd: 
     that is blanked at random. ``frame.attrs["truth"]`` maps each outcome to its true parameters, and
     ``frame.attrs["formulas"]`` to the formula that has them.
     """
-    check_count("n", n, 1, 10_000_000)
+    check_count("n", n, 1, MAX_ROWS)
     check_number("missing", missing, 0, 1)
     check_number("patient_sd", patient_sd, 0, 10)
     rng = generator(seed)
@@ -51,7 +51,7 @@ def simulate_cohort(n: int, seed: int = 0, *, missing: float = 0.0, patient_sd: 
 
     sites = {f"site[T.{name}]": effect for name, effect in list(_SITES.items())[1:]}
     truth = {
-        "malignant": {"Intercept": -3.8, _BEND: 0.07, "sex[T.male]": 0.4, **sites, "size": 0.25},
+        "malignant": {"Intercept": -3.8, _AGE_OVER_50: 0.07, "sex[T.male]": 0.4, **sites, "size": 0.25},
         "grade": {"age": 0.01, "size": 0.2},
         "thickness": {"Intercept": 1.5, "age": 0.01, "sex[T.male]": 0.2, "size": 0.15},
         "visits": {"Intercept": -0.8, "age": 0.015, "sex[T.male]": -0.2},
@@ -59,7 +59,7 @@ def simulate_cohort(n: int, seed: int = 0, *, missing: float = 0.0, patient_sd: 
     columns: dict[str, Array] = {
         "Intercept": np.ones(n),
         "age": age,
-        _BEND: np.maximum(age - 50, 0),
+        _AGE_OVER_50: np.maximum(age - 50, 0),
         "sex[T.male]": male,
         "size": size,
     }
@@ -82,7 +82,7 @@ def simulate_cohort(n: int, seed: int = 0, *, missing: float = 0.0, patient_sd: 
         frame[name] = frame[name].mask(rng.random(n) < missing)
     frame.attrs["truth"] = truth
     frame.attrs["formulas"] = {
-        "malignant": f"malignant ~ {_BEND} + sex + site + size + (1 | patient)",
+        "malignant": f"malignant ~ {_AGE_OVER_50} + sex + site + size + (1 | patient)",
         "grade": "grade ~ age + size",
         "thickness": "thickness ~ age + sex + size",
         "visits": "visits ~ age + sex + offset(np.log(years))",

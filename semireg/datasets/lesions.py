@@ -3,11 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from semireg.datasets.simulation import check_number, generator, logistic
+from semireg.datasets.simulation import MAX_ROWS, check_number, generator, logistic
 from semireg.errors import check_count
 from semireg.util.arrays import Array, chunks
 
 _MEAN_AGE, _AGE_SD = 55.0, 12.0
+_PIXELS_AT_ONCE = 2**18
+# For red, green and blue. Pigment absorbs blue most, which turns skin brown and then nearly black.
+_SKIN, _ABSORPTION = (226, 182, 164), (0.55, 0.8, 1.0)
 
 
 def simulate_lesions(
@@ -33,7 +36,7 @@ def simulate_lesions(
     ``difficulty`` runs from 0 to 1: the trait moves from the lesion's tone and size into the contrast
     between its core and its rim, under more noise. It stays in the picture, but takes more data to learn.
     """
-    check_count("n", n, 1, 10_000_000)
+    check_count("n", n, 1, MAX_ROWS)
     check_count("size", size, 8, 1024)
     effects = {"age_effect": age_effect, "sex_effect": sex_effect, "trait_effect": trait_effect}
     for name, value in (effects | {"baseline": baseline}).items():
@@ -50,7 +53,7 @@ def simulate_lesions(
     malignant = rng.random(n) < risk
 
     images = np.empty(n, object)
-    for rows in chunks(n, 2**18 // size**2):
+    for rows in chunks(n, _PIXELS_AT_ONCE // size**2):
         for row, picture in enumerate(_draw(trait[rows], size, difficulty, rng), rows.start):
             images[row] = picture
     frame = pd.DataFrame(
@@ -78,7 +81,7 @@ def _draw(trait: Array, size: int, difficulty: float, rng: np.random.Generator) 
         return sd * rng.standard_normal((len(trait), 1, 1), np.float32)
 
     shown = trait.astype(np.float32)[:, None, None]
-    # A decoy takes the trait's place, so that tone and size vary as much at any difficulty.
+    # Independent noise takes the trait's place, so that tone and size vary as much at any difficulty.
     obvious = (1 - difficulty) * shown + normal((1 - (1 - difficulty) ** 2) ** 0.5)
     axis = np.linspace(-1, 1, size, dtype=np.float32)
     x, y = axis - normal(0.08), axis[:, None] - normal(0.08)
@@ -90,9 +93,8 @@ def _draw(trait: Array, size: int, difficulty: float, rng: np.random.Generator) 
     pigment = cover * np.exp(0.28 * obvious + 0.16 * difficulty * shown * core)
     grain = rng.standard_normal(pigment.shape, np.float32)
     pigment += grain * (0.015 + (0.04 + 0.12 * difficulty) * cover) + normal(0.02)
-    # Pigment absorbs blue most, which turns skin brown and then nearly black.
     channels = [
         (skin + normal(3)) * np.exp(-absorption * pigment)
-        for skin, absorption in ((226, 0.55), (182, 0.8), (164, 1.0))
+        for skin, absorption in zip(_SKIN, _ABSORPTION, strict=True)
     ]
     return np.rint(np.stack(channels, axis=-1)).clip(0, 255).astype(np.uint8)

@@ -11,6 +11,7 @@ import pandas as pd
 from semireg.errors import SemiregError, listing
 
 _MISSING = ("", "unknown", "na", "n/a", "#n/a", "nan", "null")
+_HEADING_WITHIN = 20  # lines, since titles may come first
 
 
 class Sheet:
@@ -86,7 +87,7 @@ class Sheet:
 
 def _lines(text: str, heading: str) -> dict[int, list[str]]:
     """The lines that hold anything, from the one with this heading on, split as that one is."""
-    for skipped, line in enumerate(text.split("\n", 20)[:20]):
+    for skipped, line in enumerate(text.split("\n", _HEADING_WITHIN)[:_HEADING_WITHIN]):
         for delimiter in ",;\t|":
             if heading in (cell.strip().strip('"').strip().lower() for cell in line.split(delimiter)):
                 body = io.StringIO(text.split("\n", skipped)[-1])

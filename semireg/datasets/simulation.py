@@ -1,15 +1,16 @@
 """What the simulations share."""
 
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from semireg.errors import SemiregError, check_count
 from semireg.util.arrays import Array
 
+MAX_ROWS = 10_000_000
 
-def check_number(what: str, value: Any, least: float, most: float) -> None:
+
+def check_number(what: str, value: object, least: float, most: float) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) <= most:
         raise SemiregError(f"{what} must be a number from {least} to {most}, not {value!r}.")
 

@@ -4,7 +4,8 @@ from typing import Self
 
 import numpy as np
 
-from semireg.data.cells import label, levels_in, number, numbers_of
+from semireg.data.cells import levels_in
+from semireg.data.labels import label, number, numbers_of
 from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing
 from semireg.families.base import Family

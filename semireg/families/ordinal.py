@@ -11,8 +11,9 @@ from typing import Self
 import numpy as np
 from scipy.special import logit
 
-from semireg.data.cells import levels_in, numbers_of
-from semireg.data.schema import conform
+from semireg.data.cells import levels_in
+from semireg.data.labels import numbers_of
+from semireg.data.matching import conform
 from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.families.base import FAMILIES, Family, LogLikelihood, StanCode, refuse_event

@@ -5,8 +5,7 @@ import builtins
 import re
 import types
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -14,19 +13,18 @@ import pandas as pd
 from semireg.errors import SemiregError, suggestion
 from semireg.formula import functions
 from semireg.formula.call import Call, Signature
-from semireg.formula.expression import Expression, unsupported
+from semireg.formula.expression import Expression
+from semireg.formula.interpreter import unsupported
+from semireg.formula.operators import Value
 from semireg.formula.snapshot import snapshot
-from semireg.formula.syntax import dotted, literal, parse
+from semireg.formula.syntax import NAME, STRING, dotted, literal, map_children, parse
 from semireg.util.records import UserObject
 
-# An unclosed string runs to the end, so that no search goes over the text twice.
-STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}?" for quote in "'\"")
-NAME = r"[^\W\d][\w.]*"
 _TOKEN = re.compile(
     rf"(?P<text>{STRING})|`(?P<quoted>[^`]*)`|(?<![\w.])(?P<name>{NAME})(?P<next>\s*(?:\(|=(?!=)))?"
 )
 _DOT = re.compile(r"(?<=[(,])\s*\.\s*(?=[,)])")
-_CONSTANTS: dict[str, Any] = {"np.pi": np.pi, "np.e": np.e, "np.inf": np.inf, "np.float64": "float"}
+_CONSTANTS: dict[str, float | str] = {"np.pi": np.pi, "np.e": np.e, "np.inf": np.inf, "np.float64": "float"}
 _CONSTANTS |= {kind: kind for kind in ("float", "int", "bool", "str")}
 CONTRASTS = {"Treatment": "treatment", "Sum": "sum", "Helmert": "helmert", "Diff": "diff", "Poly": "poly"}
 CONTRASTS |= {f"contr.{name}": name for name in (*CONTRASTS.values(), "SAS", "custom")}
@@ -35,11 +33,20 @@ _MODULES = {np: "np", pd: "pd"}
 
 
 @dataclass(frozen=True)
+class Contrasts:
+    """One of formulaic's contrasts by ``name``, with what the formula passes to it."""
+
+    name: str
+    arguments: tuple[Value, ...] = ()
+    options: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Factor:
-    """A linear factor. ``coding`` has the options of ``C``; contrasts are (name, arguments, options)."""
+    """A linear factor. ``coding`` has the ``levels`` and ``contrasts`` that ``C()`` gives, if any."""
 
     expression: Expression
-    coding: dict[str, Any] | None = None
+    coding: dict[str, Value] | None = None
 
     @property
     def label(self) -> str:
@@ -54,7 +61,7 @@ class Reader:
     """Reads factors against the data's column names, the caller's variables and the kinds of term."""
 
     def __init__(
-        self, columns: Collection[str], scope: Mapping[str, Any], terms: Mapping[str, Signature]
+        self, columns: Collection[str], scope: Mapping[str, object], terms: Mapping[str, Signature]
     ) -> None:
         self.columns = columns
         self.scope = scope
@@ -137,7 +144,7 @@ class Reader:
         }
         if not node.args or len(node.args) > 2 or given.keys() - {"data", "contrasts", "contrast", "levels"}:
             raise SemiregError(f"cannot read {label}. Write C(column, contrasts, levels=[...]).")
-        coding: dict[str, Any] = {}
+        coding: dict[str, Value] = {}
         given = {key: value for key, value in given.items() if ast.unparse(value) != "None"}
         if "levels" in given:
             coding["levels"] = self._option(given["levels"], label)
@@ -145,17 +152,17 @@ class Reader:
             call = contrasts if isinstance(contrasts, ast.Call) else ast.Call(contrasts, [], [])
             name = self._restore(dotted(call.func) or "")
             if name in CONTRASTS:
-                arguments = [self._option(argument, label) for argument in call.args]
-                options = {item.arg: self._option(item.value, label) for item in call.keywords}
-                coding["contrasts"] = (CONTRASTS[name], arguments, options)
+                arguments = tuple(self._option(argument, label) for argument in call.args)
+                options = {str(item.arg): self._option(item.value, label) for item in call.keywords}
+                coding["contrasts"] = Contrasts(CONTRASTS[name], arguments, options)
             elif isinstance(contrasts, ast.Call) or name.startswith("contr."):
                 raise SemiregError(f"{label} has unknown contrasts. {suggestion(name, CONTRASTS)}")
             else:
-                coding["contrasts"] = ("custom", [self._option(contrasts, label)], {})
+                coding["contrasts"] = Contrasts("custom", (self._option(contrasts, label),))
         inner = self._expression(node.args[0], label)
         return Factor(Expression(label, f"C({inner.source})", inner.user_functions), coding)
 
-    def _option(self, node: ast.expr, label: str) -> Any:
+    def _option(self, node: ast.expr, label: str) -> Value:
         """A setting: a literal, or the caller's variable."""
         if name := dotted(node):
             name = self._restore(name)
@@ -170,7 +177,7 @@ class Reader:
                 f"in {label}, give {self._label(node)} as a plain value or as the name of a variable."
             ) from error
 
-    def _variable(self, name: str, label: str) -> Any:
+    def _variable(self, name: str, label: str) -> Value:
         first, *rest = name.split(".")
         if first not in self.scope or any(part.startswith("_") for part in rest):
             raise SemiregError(
@@ -195,11 +202,13 @@ class Reader:
             raise SemiregError(f"{label} uses no column of the data.")
         return expression
 
-    def _resolve(self, node: Any, label: str, user_functions: dict[str, UserObject]) -> Any:
+    def _resolve(self, node: ast.expr, label: str, user_functions: dict[str, UserObject]) -> ast.expr:
         """Rewrite columns as ``Q('name')`` and the caller's variables as their present values."""
         match node:
             case ast.BinOp(op=ast.BitXor()):
-                raise SemiregError(f"^ in {label} is not a power in Python. Write I({_squared(label)}).")
+                raise SemiregError(
+                    f"^ in {label} is not a power in Python. Write I({_as_python_power(label)})."
+                )
             case ast.Name(id=alias) if alias in self._aliases:
                 return parse(f"Q({self._aliases[alias][0]!r})")
             case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))]):
@@ -223,18 +232,10 @@ class Reader:
                 else:
                     raise unsupported(label)
                 node.args = [self._resolve(argument, label, user_functions) for argument in node.args]
-                node.keywords = [self._resolve(item, label, user_functions) for item in node.keywords]
+                for keyword in node.keywords:
+                    keyword.value = self._resolve(keyword.value, label, user_functions)
                 return node
-        for field, child in ast.iter_fields(node):
-            if isinstance(child, list):
-                setattr(
-                    node,
-                    field,
-                    [self._resolve(c, label, user_functions) if isinstance(c, ast.AST) else c for c in child],
-                )
-            elif isinstance(child, ast.AST):
-                setattr(node, field, self._resolve(child, label, user_functions))
-        return node
+        return map_children(node, lambda child: self._resolve(child, label, user_functions))
 
     def _constant(self, name: str, label: str) -> ast.expr:
         if name in _CONSTANTS:
@@ -242,7 +243,7 @@ class Reader:
         name = self._restore(name)
         return self._literal(self._variable(name, label), name, label)
 
-    def _literal(self, value: Any, name: str, label: str) -> ast.expr:
+    def _literal(self, value: object, name: str, label: str) -> ast.expr:
         if isinstance(value, pd.Series | pd.DataFrame) or callable(value):
             raise SemiregError(
                 f"{name!r} in {label} is not a column of the data. {suggestion(name, self.columns)}"
@@ -272,7 +273,7 @@ class Reader:
         return name
 
 
-def _squared(label: str) -> str:
-    return (
-        label.removeprefix("I(").removesuffix(")").replace(" ^ ", "**") if label.startswith("I(") else "x**2"
-    )
+def _as_python_power(label: str) -> str:
+    if not label.startswith("I("):
+        return "x**2"
+    return label.removeprefix("I(").removesuffix(")").replace(" ^ ", "**")

@@ -3,12 +3,11 @@
 import copy
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 
-def snapshot(function: Any, copies: dict[int, Any] | None = None) -> Any:
+def snapshot(function: object, copies: dict[int, types.FunctionType] | None = None) -> object:
     """A copy of the function that keeps seeing the variables, and the helpers, that it sees now."""
     if not isinstance(function, types.FunctionType):
         return function
@@ -16,7 +15,7 @@ def snapshot(function: Any, copies: dict[int, Any] | None = None) -> Any:
     if id(function) in copies:
         return copies[id(function)]
 
-    def kept(value: Any) -> Any:
+    def kept(value: object) -> object:
         if isinstance(value, types.FunctionType) and value.__globals__ is function.__globals__:
             return snapshot(value, copies)
         return copy.copy(value) if isinstance(value, list | dict | set | np.ndarray) else value

@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,10 @@ from semireg.errors import SemiregError
 MAX_LENGTH = 100_000
 MAX_DEPTH = 150  # a sum of questionnaire items is as deep as it is long
 MAX_ITEMS = 1_000
+
+# An unclosed string runs to the end, so that no search goes over the text twice.
+STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}?" for quote in "'\"")
+NAME = r"[^\W\d][\w.]*"
 
 
 def parse(text: str) -> ast.expr:
@@ -41,7 +45,30 @@ def dotted(node: ast.AST) -> str | None:
     return None
 
 
-def literal(value: Any) -> ast.expr:
+def map_children(node: ast.expr, rewrite: Callable[[ast.expr], ast.expr]) -> ast.expr:
+    """Replace, in place, each expression that is directly inside ``node``."""
+    for field, child in ast.iter_fields(node):
+        if isinstance(child, list):
+            setattr(node, field, [rewrite(item) if isinstance(item, ast.expr) else item for item in child])
+        elif isinstance(child, ast.expr):
+            setattr(node, field, rewrite(child))
+    return node
+
+
+def column_name(node: ast.AST | None) -> str | None:
+    """The name in ``Q('name')``, if the node is no more than that."""
+    match node:
+        case ast.Call(func=ast.Name(id="Q"), args=[ast.Constant(value=str(name))]):
+            return name
+    return None
+
+
+def columns_in(tree: ast.AST) -> list[str]:
+    """The name of each column, as often as it occurs."""
+    return [name for node in ast.walk(tree) if (name := column_name(node)) is not None]
+
+
+def literal(value: object) -> ast.expr:
     """A constant, or a short list of them, as syntax."""
     if isinstance(value, np.generic | np.ndarray | pd.Index) and value.size <= MAX_ITEMS:
         value = value.tolist()

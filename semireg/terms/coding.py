@@ -1,24 +1,25 @@
 """Factors as columns of numbers: contrasts for categories, and products for interactions."""
 
 from itertools import combinations, product
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic.transforms.contrasts import Contrasts, ContrastsRegistry
 
-from semireg.data import cells
-from semireg.data.schema import conform, match
+from semireg.data import cells, labels
+from semireg.data.matching import conform, match
 from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError, listing
 from semireg.formula.expression import Expression
-from semireg.formula.factors import Factor
+from semireg.formula.factors import Contrasts, Factor
 from semireg.inference.regression import MAX_COLUMNS
+from semireg.terms.contrasts import contrast_matrix
 from semireg.util.arrays import Array
 from semireg.util.records import Record, has_shape, require
 
 INTERCEPT = "Intercept"
 MAX_CELLS = 1_000_000_000
+# A factor with so many levels, and fewer rows for each on average, looks like an identifier.
+_MANY_LEVELS, _ROWS_A_LEVEL = 10, 2
 
 
 def check_width(what: str, rows: int, columns: int) -> None:
@@ -82,7 +83,7 @@ class Evaluated:
             raise SemiregError(
                 f"{self.label} is {found.names[0]!r} in every row used. Remove it from the formula."
             )
-        if count >= 10 and 2 * count > table.size:
+        if count >= _MANY_LEVELS and table.size < _ROWS_A_LEVEL * count:
             raise SemiregError(
                 f"{self.label} has {count:,} different values in {table.size:,} rows "
                 f"({listing(found.names, 3)}), so it looks like an identifier. Remove it, pass it as "
@@ -93,7 +94,7 @@ class Evaluated:
             return found.names
         given = self._options["levels"]
         is_list = pd.api.types.is_list_like(given, allow_sets=False)
-        wanted = tuple(dict.fromkeys(map(cells.label, given))) if is_list else ()
+        wanted = tuple(dict.fromkeys(map(labels.label, given))) if is_list else ()
         place = match(found, wanted)
         if -1 in place:
             raise SemiregError(f"levels= in {self.label} must list every value: {listing(found.names, 20)}.")
@@ -111,35 +112,9 @@ class Evaluated:
         return Coded(self.expression, tuple(f"{self.label}[{i + (first or 0)}]" for i in range(self.width)))
 
     def _categorical(self, reduced: bool) -> Coded:
-        levels = list(self.levels)
-        try:
-            contrasts = self._contrasts()
-            with np.errstate(all="ignore"):
-                coding = np.asarray(contrasts.get_coding_matrix(levels, reduced), float)
-            form = contrasts.get_factor_format(levels, reduced)
-            fields = contrasts.get_coding_column_names(levels, reduced)
-            if not (coding.size and np.abs(coding).max() < 1e100):
-                raise ValueError("they must be finite numbers")
-        except (TypeError, ValueError, IndexError, OverflowError) as error:
-            raise SemiregError(
-                f"the contrasts in {self.label} do not fit its levels ({listing(levels, 20)}): {error}"
-            ) from error
-        names = tuple(form.format(name=self.label, field=field) for field in fields)
+        contrasts = self._options.get("contrasts", Contrasts("treatment"))
+        names, coding = contrast_matrix(self.label, contrasts, self.levels, reduced)
         return Coded(self.expression, names, self.levels, coding)
-
-    def _contrasts(self) -> Any:
-        name, arguments, options = self._options.get("contrasts", ("treatment", [], {}))
-        make, given = getattr(ContrastsRegistry, name), [*arguments, *options.values()]
-        if name == "custom" and isinstance(given[0], Contrasts):
-            return given[0]
-        if name in ("treatment", "SAS") and given:
-            if len(given) > 1 or options.keys() - {"reference", "base"}:
-                raise ValueError("name one reference level")
-            (place,) = match(Levels(np.zeros(1, int), (cells.label(given[0]),)), self.levels)
-            if place < 0:
-                raise ValueError(f"there is no level {given[0]!r}")
-            return make(self.levels[place])
-        return make(*arguments, **options)
 
 
 def full_rank_codings(term: list[Evaluated], spanned: set[frozenset[str]]) -> list[list[Coded]]:
@@ -150,7 +125,7 @@ def full_rank_codings(term: list[Evaluated], spanned: set[frozenset[str]]) -> li
     """
     numeric = frozenset(factor.label for factor in term if not factor.levels)
     categorical = [factor.label for factor in term if factor.levels]
-    pieces: list[dict[str, bool]] = []
+    pieces: list[dict[str, bool]] = []  # for each factor, whether it is coded against its reference
     for count in range(len(categorical) + 1):
         for subset in combinations(categorical, count):
             if numeric | set(subset) not in spanned:

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 
 from semireg.data.cells import levels_in
-from semireg.data.schema import match, read_columns
+from semireg.data.matching import match
+from semireg.data.schema import read_columns
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table
 from semireg.inference.posterior import Posterior
