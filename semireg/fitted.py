@@ -19,9 +19,11 @@ from semireg.model.training_rows import TrainingRows
 from semireg.plots.methods import Plots
 from semireg.results import coefficients
 from semireg.results.coefficients import Per
+from semireg.results.report import Report
 from semireg.results.summary import Summary, summary
 lazy from semireg import storage
-lazy from semireg.evaluation import held_out, scoring
+lazy from semireg.evaluation import cut_offs, reading, scoring
+lazy from semireg.evaluation.reading import Groups
 lazy from semireg.results import effects, export, marginal, novelty, prediction
 
 
@@ -222,37 +224,43 @@ class Fit(Plots):
 
     def evaluate(
         self,
-        data: Data,
-        groups: str | None = None,
+        data: Data | None = None,
+        groups: Groups = None,
         threshold: float | None = None,
         alpha: float = 0.05,
         seed: int = 0,
-    ) -> pd.DataFrame:
+    ) -> Report:
         """Score the predictions for ``data``: columns ``estimate``, ``lower`` and ``upper``.
 
         A binary outcome has the rows ``log_score``, ``auc``, ``brier``, ``calibration_intercept``,
         ``calibration_slope`` and ``observed_expected``. Other families have those that suit them.
 
         Args:
-            data: Rows that the model was not fitted on; others give optimistic scores.
-            groups: A column that names the patient. Intervals then come from resampling patients; without
-                it they are analytic (DeLong's for the AUC) and take the rows as independent.
+            data: New rows, or None for held-out predictions of the training rows. A model with a network
+                recognises its training rows in ``data`` and scores those too, until it is saved.
+            groups: A column that names the patient, whose rows are then not taken as independent. By default
+                the fit's, where the data have it. False takes the rows as independent.
             threshold: Adds ``sensitivity``, ``specificity``, ``ppv`` and ``npv``. A risk that reaches it
                 is positive.
             alpha: One minus the intervals' level.
-            seed: For the resampling.
+            seed: For the resampling of patients.
         """
         coefficients.limits(alpha)
         if threshold is not None:
-            held_out.check_cut_off(self._state.model.family, "threshold", threshold)
-        (rows,), codes = held_out.read([self._state], data, groups)
-        return scoring.scores(rows.cut(threshold), codes, alpha, seed)
+            cut_offs.check(self._state.model.family, "threshold", threshold)
+        (rows,), codes, notes = reading.read([self], data, groups)
+        return scoring.scores(rows.cut(threshold), codes, alpha, seed, self._state.model.modelled, notes)
 
-    def threshold(self, data: Data, sensitivity: float = 0.9) -> float:
-        """The highest cut-off that reaches this sensitivity on ``data``. Do not use the test rows."""
-        held_out.check_cut_off(self._state.model.family, "sensitivity", sensitivity)
-        (rows,), _ = held_out.read([self._state], data)
-        return held_out.cut_off(rows.y, rows.expected, sensitivity)
+    def threshold(self, data: Data | None = None, sensitivity: float = 0.9) -> float:
+        """The cut-off at which new patients can be expected to have this sensitivity.
+
+        Args:
+            data: Rows to choose it on, which must not be the test rows. By default the training rows. Those
+                count by their held-out predictions, also when they are passed.
+            sensitivity: The share of events whose risk should reach the cut-off.
+        """
+        cut_offs.check(self._state.model.family, "sensitivity", sensitivity)
+        return cut_offs.choose(self, data, sensitivity)
 
     def group_effects(self) -> pd.DataFrame:
         """The ``mean`` and ``sd`` of each group's random intercept."""

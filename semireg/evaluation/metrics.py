@@ -2,19 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from enum import Enum, auto
 
 import numpy as np
 from scipy import sparse
-from scipy.special import ndtri
 
 from semireg.evaluation.held_out import HeldOut
 from semireg.inference.canonical import solve_canonical
 from semireg.util.arrays import Array
 
-KNOTS = 512
+KNOTS = 512  # on the link scale, between which a calibration's bootstrap shares out the rows
 _TOLERANCE = 1e-8  # of a calibration's coefficients
+_BOOTSTRAP_TOLERANCE = 1e-5
+_SINGULAR = 1e-7  # a calibration with less information in any direction is undefined
 _TIED = 1e-13  # the relative difference that rounding makes between identical patients
+
+
+class Kind(Enum):
+    """The values that a score can take, which decide the form of its interval."""
+
+    REAL = auto()
+    POSITIVE = auto()
+    AT_MOST_ONE = auto()
+    SHARE = auto()  # of the rows that its second part marks
+    CONCORDANCE = auto()
 
 
 @dataclass(frozen=True)
@@ -22,47 +33,25 @@ class Metric:
     """A score that depends on the rows only through the totals of ``parts``, (totals, rows).
 
     ``of`` turns totals, (totals, replicates), into scores, so a bootstrap is one matrix product.
-    ``influence`` is each row's share of the estimate's error. ``kind`` chooses the analytic interval.
+    ``influence`` is each row's share of the estimate's error.
     """
 
     estimate: float
     influence: Array
     parts: Array | sparse.sparray
     of: Callable[[Array], Array]
-    kind: str = "normal"
+    kind: Kind = Kind.REAL
     se: float | None = None
-
-    def interval(self, alpha: float) -> tuple[float, float]:
-        if self.kind == "share":
-            return wilson(self.estimate, self.parts[1].sum(), alpha)
-        margin = ndtri(1 - alpha / 2) * (np.linalg.norm(self.influence) if self.se is None else self.se)
-        if self.kind == "positive":
-            return self.estimate * np.exp(-margin / self.estimate), self.estimate * np.exp(
-                margin / self.estimate
-            )
-        low, high = {"unit": (0, 1), "at most one": (-np.inf, 1)}.get(self.kind, (-np.inf, np.inf))
-        return np.maximum(self.estimate - margin, low), np.minimum(self.estimate + margin, high)
-
-
-def wilson(share: Any, count: Any, alpha: float) -> tuple[Any, Any]:
-    pseudo_share = ndtri(1 - alpha / 2) ** 2 / count
-    centre, margin = (
-        share + pseudo_share / 2,
-        np.sqrt(pseudo_share * share * (1 - share) + pseudo_share**2 / 4),
-    )
-    return np.clip((centre - margin) / (1 + pseudo_share), 0, share), np.clip(
-        (centre + margin) / (1 + pseudo_share), share, 1
-    )
 
 
 METRICS: dict[str, Callable[[HeldOut], Metric]] = {
     "log_score": lambda rows: _mean(rows.log_density),
     "auc": lambda rows: concordance(rows.y, rows.expected),
     "concordance": lambda rows: concordance(rows.y, rows.expected),
-    "brier": lambda rows: _mean((rows.y - rows.expected) ** 2, "positive"),
+    "brier": lambda rows: _mean((rows.y - rows.expected) ** 2, Kind.POSITIVE),
     "ranked_probability_score": lambda rows: _ranked_probability_score(rows.y, rows.mean),
     "rmse": lambda rows: _root(_mean((rows.y - rows.expected) ** 2)),
-    "mae": lambda rows: _mean(np.abs(rows.y - rows.expected), "positive"),
+    "mae": lambda rows: _mean(np.abs(rows.y - rows.expected), Kind.POSITIVE),
     "calibration_intercept": lambda rows: _calibration(rows, slope=False),
     "calibration_slope": lambda rows: _calibration(rows, slope=True),
     "r2": lambda rows: _explained(rows.y, rows.expected),
@@ -76,27 +65,28 @@ def metrics(rows: HeldOut) -> dict[str, Metric]:
     if rows.positive is not None:
         event, called = rows.y == 1, rows.positive
         bases = {"sensitivity": event, "specificity": ~event, "ppv": called, "npv": ~called}
-        found |= {name: _ratio(base & (event == called), base, "share") for name, base in bases.items()}
+        found |= {name: _ratio(base & (event == called), base, Kind.SHARE) for name, base in bases.items()}
     return found
 
 
 def _ranked_probability_score(y: Array, probabilities: Array) -> Metric:
     errors = probabilities.cumsum(1) - (y[:, None] <= np.arange(probabilities.shape[1]))
-    return _mean((errors[:, :-1] ** 2).mean(1), "positive")
+    return _mean((errors[:, :-1] ** 2).mean(1), Kind.POSITIVE)
 
 
-def _ratio(top: Array, bottom: Array, kind: str = "positive") -> Metric:
+def _ratio(top: Array, bottom: Array, kind: Kind = Kind.POSITIVE) -> Metric:
     parts = np.array([top, bottom], float)
     estimate = parts[0].sum() / parts[1].sum()
     influence = (parts[0] - estimate * parts[1]) / parts[1].sum() * _small_sample(len(top))
     return Metric(estimate, influence, parts, lambda totals: totals[0] / totals[1], kind)
 
 
-def _small_sample(count: Any) -> Any:
+def _small_sample(count: Array | int) -> Array:
+    """Bessel's correction, for a standard error."""
     return np.sqrt(np.divide(count, count - 1))
 
 
-def _mean(values: Array, kind: str = "normal") -> Metric:
+def _mean(values: Array, kind: Kind = Kind.REAL) -> Metric:
     return _ratio(values, np.ones(len(values)), kind)
 
 
@@ -107,7 +97,7 @@ def _root(square: Metric) -> Metric:
         square.influence / (2 * root),
         square.parts,
         lambda totals: np.sqrt(square.of(totals)),
-        "positive",
+        Kind.POSITIVE,
     )
 
 
@@ -117,7 +107,7 @@ def _explained(y: Array, mean: Array) -> Metric:
     parts = np.array([errors, centred**2, centred, np.ones(len(y))])
     estimate = 1 - left.estimate if centred.any() else np.nan
     return Metric(
-        estimate, -left.influence, parts, lambda t: 1 - t[0] / (t[1] - t[2] ** 2 / t[3]), "at most one"
+        estimate, -left.influence, parts, lambda t: 1 - t[0] / (t[1] - t[2] ** 2 / t[3]), Kind.AT_MOST_ONE
     )
 
 
@@ -160,7 +150,7 @@ def concordance(y: Array, score: Array) -> Metric:
     correction = _small_sample(sizes if len(sizes) == 2 else sizes.clip(2))[classes]
     influence = (agreeing - estimate * pairs) / (pairs.sum() / 2) * correction
     parts = sparse.csr_array((np.ones(len(y)), (cells, np.arange(len(y)))), (table.size, len(y)))
-    return Metric(estimate, influence, parts, of, "unit")
+    return Metric(estimate, influence, parts, of, Kind.CONCORDANCE)
 
 
 def _calibration(rows: HeldOut, slope: bool) -> Metric:
@@ -179,12 +169,14 @@ def _calibration(rows: HeldOut, slope: bool) -> Metric:
     def reported(change: Array) -> Array:
         return slope + change[:, -1] / unit
 
-    x, tolerance = design(eta), _TOLERANCE * (1 + np.abs(y).max() if link.is_linear else 1)
+    x, size = design(eta), 1 + np.abs(y).max() if link.is_linear else 1
     start = np.zeros((1, 1 + slope))
-    change, settled = solve_canonical(link, x, eta, np.ones((1, len(y))), (y @ x)[None], start, tolerance)
+    change, settled = solve_canonical(
+        link, x, eta, np.ones((1, len(y))), (y @ x)[None], start, _TOLERANCE * size
+    )
     fitted = link.inverse(eta + x @ change[0])
     information = (x.T * link.variance(fitted)) @ x
-    if not settled or np.linalg.eigvalsh(information)[0] < 1e-7:
+    if not settled or np.linalg.eigvalsh(information)[0] < _SINGULAR:
         return undefined
     covariance = np.linalg.inv(information)
 
@@ -201,7 +193,9 @@ def _calibration(rows: HeldOut, slope: bool) -> Metric:
 
     def of(totals: Array) -> Array:
         return reported(
-            solve_canonical(link, grid, knots, totals[:KNOTS].T, totals[KNOTS:].T, change, 1e3 * tolerance)[0]
+            solve_canonical(
+                link, grid, knots, totals[:KNOTS].T, totals[KNOTS:].T, change, _BOOTSTRAP_TOLERANCE * size
+            )[0]
         )
 
     metric = Metric(reported(change)[0], (y - fitted) * (x @ covariance[-1]) / unit, parts, of)

@@ -20,7 +20,7 @@ from semireg.util.arrays import Array
 
 FOLDS, NETWORK_FOLDS = 10, 5
 _UNDETERMINED = 1e-6  # the share of the information on a direction below which the other folds have none
-_MOST_RANKED = 2000  # rows
+MOST_RANKED = 2000  # rows, of which ``instability`` needs only a sample
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ def instability(links: Array) -> float:
     variance over samples is the jackknife's. Each row's outcome enters a cross-validated score twice, once
     tested and once training, so that score's variance is about ``1 + instability`` times a test set's.
     """
-    folds, links = len(links), links[:, :: 1 + links.shape[1] // _MOST_RANKED]
+    folds, links = len(links), links[:, :: 1 + links.shape[1] // MOST_RANKED]
     if folds < 3:  # then no row is in two fits
         return 1.0
     ranks = np.full(links.shape, np.nan)

@@ -28,15 +28,18 @@ class Design:
     """All terms on some rows: the link scale is ``offset + values @ weights``.
 
     ``disagreement`` is the SD among ensemble members, and ``novelty`` the highest score of any image.
+    ``members`` has, for each ensemble, each member's part of the link scale: (members, rows).
     """
 
     values: Array
     offset: Array
     disagreement: Array
     novelty: Array
+    members: tuple[Array, ...] = ()
 
     def __getitem__(self, rows: Rows) -> Design:
-        return Design(self.values[rows], self.offset[rows], self.disagreement[rows], self.novelty[rows])
+        arrays = self.values[rows], self.offset[rows], self.disagreement[rows], self.novelty[rows]
+        return Design(*arrays, tuple(effects[:, rows] for effects in self.members))
 
 
 class Model(Record, tag="model"):
@@ -70,6 +73,11 @@ class Model(Record, tag="model"):
         assert isinstance(self.terms[0], Linear)
         return self.terms[0]
 
+    @property
+    def modelled(self) -> str:
+        """The outcome, with its event, as tables and figures name it."""
+        return self.family.describe(self.outcome.label)
+
     @cached_property
     def groupings(self) -> tuple[RandomIntercept, ...]:
         return tuple(term for term in self.terms if isinstance(term, RandomIntercept))
@@ -99,14 +107,16 @@ class Model(Record, tag="model"):
     def join(self, parts: list[Columns], posterior: Posterior) -> Design:
         """The design, given each term's columns."""
         offset, variance, novelty = np.zeros((3, len(parts[0].values)))
+        members = []
         for part, span in zip(parts, self.spans, strict=True):
             offset += part.offset
-            if part.members is not None:
-                variance += part.disagreement(posterior.mean[span]) ** 2
+            if part.members is not None and len(part.members) > 1:
+                members.append(part.member_offsets + part.members @ posterior.mean[span])
+                variance += members[-1].var(0, ddof=1)
             if part.novelty is not None:
                 novelty = np.maximum(novelty, part.novelty)
         values = np.hstack([part.values for part in parts]) if len(parts) > 1 else parts[0].values
-        return Design(values, offset, np.sqrt(variance), novelty)
+        return Design(values, offset, np.sqrt(variance), novelty, tuple(members))
 
     def aux(self, parameters: Array) -> Array:
         """The family's part of (draws, parameters), as (auxiliary, draws)."""

@@ -7,8 +7,10 @@ lazy from matplotlib.axes import Axes
 
 from semireg.data.source import Data
 from semireg.model.state import FitState
+from semireg.model.training_rows import TrainingRows
 from semireg.results.coefficients import Per
-lazy from semireg.evaluation import held_out
+lazy from semireg.evaluation import reading
+lazy from semireg.evaluation.reading import Groups
 lazy from semireg.plots import networks, parameters, performance, terms
 lazy from semireg.plots.canvas import AxesArray, Panels
 
@@ -20,6 +22,7 @@ class Plots:
     """
 
     _state: FitState
+    _training: TrainingRows | None
 
     def plot_forest(self, per: Per = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Odds ratios or rate ratios with their intervals; coefficients for a Gaussian outcome.
@@ -67,14 +70,14 @@ class Plots:
         """The scores of ``novelty()``, a dot a row. ``data`` may be a dict of named frames."""
         return terms.novelty_scores(self._state, data, ax)
 
-    def plot_roc(self, data: Data, label: str | None = None, ax: Axes | None = None) -> Axes:
-        """The ROC curve on ``data``, with its AUC."""
-        return performance.roc(held_out.read([self._state], data)[0][0], label, ax)
+    def plot_roc(self, data: Data | None = None, label: str | None = None, ax: Axes | None = None) -> Axes:
+        """The ROC curve with its AUC. ``data`` is as in ``evaluate``, here and in the next two."""
+        return performance.roc(reading.read([self], data).rows[0], label, ax)
 
     def plot_calibration(
         self,
-        data: Data,
-        groups: str | None = None,
+        data: Data | None = None,
+        groups: Groups = None,
         alpha: float = 0.05,
         label: str | None = None,
         ax: Axes | None = None,
@@ -83,18 +86,18 @@ class Plots:
 
         The ticks along the top are the percentiles of the predictions.
         """
-        (rows,), codes = held_out.read([self._state], data, groups)
+        (rows,), codes, _ = reading.read([self], data, groups)
         return performance.calibration(rows, codes, label, alpha, ax)
 
     def plot_decision(
         self,
-        data: Data,
+        data: Data | None = None,
         thresholds: ArrayLike | None = None,
         label: str | None = None,
         ax: Axes | None = None,
     ) -> Axes:
         """Net benefit at each of the risks ``thresholds``, beside treating all and treating none."""
-        return performance.decision(held_out.read([self._state], data)[0][0], thresholds, label, ax)
+        return performance.decision(reading.read([self], data).rows[0], thresholds, label, ax)
 
     def plot_history(self, column: str | None = None, ax: Axes | None = None) -> Axes:
         """Each network's loss by epoch. ``column`` chooses among several ``cnn()`` terms."""

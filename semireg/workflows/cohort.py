@@ -16,13 +16,16 @@ from semireg.data.schema import read_columns, read_new
 from semireg.data.source import Source
 from semireg.data.table import Levels, Values
 from semireg.errors import SemiregError, check_choice, check_count, suggestion
-from semireg.evaluation.held_out import HeldOut, cut_off, score_rows
+from semireg.evaluation import cut_offs
+from semireg.evaluation.held_out import Fold, score_rows
 from semireg.families import FAMILIES, Family
 from semireg.families.response import Response
 from semireg.fitted import Fit
 from semireg.formula.parser import Formula
 from semireg.inference.methods.base import Run
+from semireg.model.cross_fitting import MOST_RANKED
 from semireg.model.problem import Problem, read_problem, read_sample
+from semireg.results.prediction import needs_rows
 from semireg.util.arrays import Array, Rows
 from semireg.util.notices import gathered_notices
 from semireg.vision.networks.sharing import Features, sharing
@@ -51,21 +54,22 @@ class Cohort:
     def fit(self, formula: Formula, rows: Rows = slice(None), **changes: Any) -> Fit:
         return api.fit(formula, self.frame.iloc[rows], **self.options | changes)
 
-    def test(
-        self, formula: Formula, test: Array, sensitivity: float | None = None, **changes: Any
-    ) -> HeldOut:
+    def test(self, formula: Formula, test: Array, sensitivity: float | None = None) -> Fold:
         """Fit to all rows but those at the places ``test``, and predict those."""
         train = np.delete(np.arange(len(self.response)), test)
         try:
             with sharing(self.features):
-                fit = self.fit(formula, train, **changes)
-                table = read_new(fit._state.model.variables, self.frame.iloc[test])
-                found = score_rows(fit._state, table, self.response[test])
+                fit = self.fit(formula, train)
+                state, training = fit._state, needs_rows(fit._training)
+                table = read_new(state.model.variables, self.frame.iloc[test])
+                rows = score_rows(state, table, self.response[test])
+                if sensitivity is not None:
+                    rows = rows.cut(cut_offs.on_training_rows(state, training, sensitivity))
         except SemiregError as error:
             raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
-        if sensitivity is None:
-            return found
-        return found.cut(cut_off(self.response.value[train], fit.fittedvalues.to_numpy(), sensitivity))
+        link, weights = np.full(len(self.response), np.nan), state.posterior.mean[state.model.layout.weights]
+        link[train] = training.design.offset + training.design.values @ weights
+        return Fold(rows, link[:: 1 + len(link) // MOST_RANKED].copy())
 
 
 def read_cohort(

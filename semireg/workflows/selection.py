@@ -1,10 +1,9 @@
 """``select_inputs``: the selection of Van Calster et al. (2006)."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
-from numbers import Integral
-from typing import Any, Unpack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -14,19 +13,22 @@ from semireg import api
 from semireg.data.source import Data, Source
 from semireg.errors import SemiregError, check_count, check_fraction, listing
 from semireg.evaluation import scoring
-from semireg.evaluation.held_out import HeldOut, cut_off
+from semireg.evaluation.held_out import Fold, pooled
 from semireg.fitted import Fit
 from semireg.inference.methods import EvidenceARD
 from semireg.plots.selection import selection_scores
 from semireg.util.arrays import Array
 from semireg.util.notices import warn
 from semireg.workflows.candidates import Candidates, association
-from semireg.workflows.cohort import Cohort, prepared, read_cohort
+from semireg.workflows.cohort import prepared, read_cohort
 from semireg.workflows.elimination import Elimination
 from semireg.workflows.jobs import Workers
-from semireg.workflows.splits import Splitter
-from semireg.workflows.validation import test_sets
+from semireg.workflows.splits import MOST_SPLITS, Splitter
+from semireg.workflows.validation import fold_scores, test_sets
 
+_ALPHA = 0.05  # of the comparison's intervals
+_DECIMALS = 4  # scores that agree to this many are tied
+_MOST_INPUTS, _MOST_HIDDEN = 100_000, 200
 OPTIMISTIC = (
     "These scores chose the model, from inputs ranked on all rows, so they are optimistic. "
     "Report best.evaluate() on patients who took no part."
@@ -45,7 +47,6 @@ class Selection:
             round: its ``median_rank``, ``among`` how many, and the share of restarts that ``pruned`` it.
         scores: Each model tried, best first: ``size``, ``hidden``, the hidden size that its inputs were
             ``ranked_with``, the folds' mean ``auc`` and ``cross_entropy``, and its ``inputs``.
-        threshold: The cut-off at which ``best`` reaches the wanted sensitivity on the training rows.
         network: The best model with hidden units, if any was tried.
         perceptron: The best model without, if 0 was among ``hidden``.
         comparison: Those two on their out-of-fold predictions, shaped as ``compare``.
@@ -56,10 +57,16 @@ class Selection:
     best: Fit
     ranking: pd.DataFrame
     scores: pd.DataFrame
-    threshold: float | None
     network: Fit | None
     perceptron: Fit | None
     comparison: pd.DataFrame | None
+    _sensitivity: float = field(kw_only=True)
+
+    @cached_property
+    def threshold(self) -> float | None:
+        """The cut-off that ``best.threshold`` gives for the wanted sensitivity, if the outcome is binary."""
+        is_binary = self.best._state.model.family.predicts_risk
+        return self.best.threshold(sensitivity=self._sensitivity) if is_binary else None
 
     def __repr__(self) -> str:
         model = f"{self.hidden} hidden units" if self.hidden else "the perceptron"
@@ -108,13 +115,14 @@ def select_inputs(
         folds: For the cross-validation.
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         groups: A column that names the patient. A patient's rows stay in one fold.
-        sensitivity: What the cut-off must reach on the training rows.
+        sensitivity: What the cut-off is to give new patients.
         progress: Show progress bars.
         **options: For ``fit``, such as ``event``, ``missing`` and ``seed``.
     """
-    sizes, hidden = _counts("sizes", sizes, 1, 100_000), _counts("hidden", hidden, 0, 200)
-    check_count("folds", folds, 2, 100_000)
-    check_fraction("sensitivity", 0.5 if sensitivity == 1 else sensitivity)
+    sizes, hidden = _counts("sizes", sizes, 1, _MOST_INPUTS), _counts("hidden", hidden, 0, _MOST_HIDDEN)
+    check_count("folds", folds, 2, MOST_SPLITS)
+    if sensitivity != 1:
+        check_fraction("sensitivity", sensitivity)
     if options.get("method", EvidenceARD.name) != EvidenceARD.name or options.get("prior") is not None:
         raise SemiregError(
             "select_inputs() learns its priors by 'evidence_ard'. Leave method= and prior= out."
@@ -161,10 +169,10 @@ def select_inputs(
         best=best,
         ranking=search.rankings[chosen["ranked_with"]],
         scores=scores,
-        threshold=_threshold(cohort, best, sensitivity),
         network=fits.get("network"),
         perceptron=fits.get("perceptron"),
         comparison=search.compare(winners["perceptron"], winners["network"]) if len(winners) == 2 else None,
+        _sensitivity=sensitivity,
     )
 
 
@@ -174,8 +182,8 @@ class _Search:
     def __init__(self, elimination: Elimination, tests: list[Array]) -> None:
         self.elimination, self.tests = elimination, tests
         self.rankings: dict[int, pd.DataFrame] = {}
-        self._rows: list[dict[str, Any]] = []
-        self._tested: dict[tuple[tuple[str, ...], int], list[HeldOut]] = {}
+        self._rows: list[dict[str, object]] = []
+        self._tested: dict[tuple[tuple[str, ...], int], list[Fold]] = {}
 
     def explore(self, ranked_with: int, hidden: list[int]) -> None:
         plan = self.elimination
@@ -189,7 +197,7 @@ class _Search:
         parts = iter(plan.workers.run("Cross-validating", jobs))
         self._tested |= {key: [next(parts) for _ in self.tests] for key in new}
         for inputs, units in models:
-            means = pd.DataFrame(map(scoring.estimates, self._tested[_key(inputs, units)])).mean()
+            means = fold_scores(self._tested[_key(inputs, units)]).mean()
             row = {"size": len(inputs), "hidden": units, "ranked_with": ranked_with, **means.filter(["auc"])}
             self._rows.append(row | {"cross_entropy": -means["log_score"], "inputs": inputs})
 
@@ -197,34 +205,27 @@ class _Search:
         """Best first: by the sum of the ranks on both scores, then by cross-entropy, then the simplest."""
         table = pd.DataFrame(self._rows)
         # A pruned input moves the scores by rounding only, which must not favour the larger model.
-        loss = table["cross_entropy"].round(4)
-        total = loss.rank() + (-table["auc"].round(4).fillna(0)).rank() if "auc" in table else loss
+        loss = table["cross_entropy"].round(_DECIMALS)
+        total = loss.rank() + (-table["auc"].round(_DECIMALS).fillna(0)).rank() if "auc" in table else loss
         return table.iloc[np.lexsort((table["hidden"], table["size"], loss, total))].reset_index(drop=True)
 
     def compare(self, perceptron: pd.Series, network: pd.Series) -> pd.DataFrame:
         cohort = self.elimination.cohort
         models = {
-            name: HeldOut.pooled(self._tested[_key(row["inputs"], row["hidden"])])
+            name: pooled(self._tested[_key(row["inputs"], row["hidden"])])
             for name, row in (("perceptron", perceptron), ("network", network))
         }
         groups = None if cohort.groups is None else cohort.groups[np.concatenate(self.tests)]
-        return scoring.comparison(models, groups, 0.05, cohort.seed)
+        modelled = cohort.family.describe(self.elimination.candidates.outcome.label)
+        return scoring.comparison(models, groups, _ALPHA, cohort.seed, modelled, [OPTIMISTIC])
 
 
 def _key(inputs: list[str], hidden: int) -> tuple[tuple[str, ...], int]:
     return tuple(sorted(inputs)), hidden
 
 
-def _threshold(cohort: Cohort, fit: Fit, sensitivity: float) -> float | None:
-    if not cohort.family.predicts_risk:
-        return None
-    return cut_off(cohort.response.value, fit.fittedvalues.to_numpy(), sensitivity)
-
-
-def _counts(name: str, values: Any, least: int, most: int) -> list[int]:
-    found = (
-        [values] if isinstance(values, Integral | str) or not isinstance(values, Iterable) else list(values)
-    )
+def _counts(name: str, values: Iterable[int] | int, least: int, most: int) -> list[int]:
+    found = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
     if not found:
         raise SemiregError(f"{name} is empty. Give at least one number.")
     for value in found:

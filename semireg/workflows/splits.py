@@ -13,12 +13,14 @@ from semireg.util.arrays import Array
 from semireg.util.notices import warn
 from semireg.workflows.cohort import Cohort
 
-TRIES = 20
-MOST_UNSCORED = 0.1
+MOST_SPLITS = 100_000
+TRIES = 20  # draws of a split, of which the best is kept
+MOST_UNSCORED = 0.1  # as a share of the rows to be held out
+_UNSCORED, _TRAINING = -1, -2  # in a split: a test row that had to be trained on, and a holdout's other rows
 
 
 class Splitter:
-    """A split is each row's test set, numbered from 0, or -1 for a row that is only trained on."""
+    """A split is each row's test set, numbered from 0, or negative for a row that is only trained on."""
 
     def __init__(self, cohort: Cohort, formula: Formula, table: Table, strata: list[Array]) -> None:
         self.grouped, self.rng = cohort.groups is not None, np.random.default_rng(cohort.seed)
@@ -54,12 +56,12 @@ class Splitter:
 
         def draw() -> Array:
             taken = np.diff(np.floor(np.arange(self.count + 1) * share + self.rng.uniform(0.01, 0.99)))
-            return self._assign(np.where(taken > 0, 0, -2), int(np.ceil(2 / min(share, 1 - share))))
+            return self._assign(np.where(taken > 0, 0, _TRAINING), int(np.ceil(2 / min(share, 1 - share))))
 
         found = [self._best(draw, False) for _ in range(repeats)]
         splits = [split for split, _ in found]
         reasons = [reason for _, reasons in found for reason in reasons]
-        self._report(splits, reasons, sum(int((split > -2).sum()) for split in splits))
+        self._report(splits, reasons, sum(int((split != _TRAINING).sum()) for split in splits))
         return [np.flatnonzero(split == 0) for split in splits]
 
     def _assign(self, labels: Array, block: int) -> Array:
@@ -78,8 +80,8 @@ class Splitter:
             split = draw()
             unevenness = self._unevenness(split) if balance else 0.0
             reasons = self._keep_in_training(split)
-            if best is None or ((split == -1).sum(), unevenness) < best[0]:
-                best = ((split == -1).sum(), unevenness), split, reasons
+            if best is None or ((split == _UNSCORED).sum(), unevenness) < best[0]:
+                best = ((split == _UNSCORED).sum(), unevenness), split, reasons
             if not (reasons or balance):
                 break
         assert best is not None
@@ -94,7 +96,7 @@ class Splitter:
         """A level wholly in one test set could not be predicted, so its units are only trained on."""
         reasons = []
         for need in self.needs:
-            low, high = np.full(len(need.names) + 1, len(split)), np.full(len(need.names) + 1, -2)
+            low, high = np.full(len(need.names) + 1, len(split)), np.full(len(need.names) + 1, _TRAINING)
             np.minimum.at(low, need.codes, split)
             np.maximum.at(high, need.codes, split)
             for code in np.flatnonzero(((low == high) & (low >= 0))[:-1]):
@@ -103,14 +105,14 @@ class Splitter:
                         f"{need.names[code]} is in too few rows or groups to be both trained on and tested. "
                         "Merge classes, or collect more rows."
                     )
-                split[np.isin(self.units, self.units[need.codes == code])] = -1
+                split[np.isin(self.units, self.units[need.codes == code])] = _UNSCORED
                 reasons.append(need.names[code])
         return reasons
 
     def _report(self, splits: list[Array], reasons: list[str], tested: int) -> None:
         if not reasons:
             return
-        lost = sum(int((split == -1).sum()) for split in splits)
+        lost = sum(int((split == _UNSCORED).sum()) for split in splits)
         cause = f"no training row would have had {listing(dict.fromkeys(reasons))}"
         if lost > MOST_UNSCORED * tested or not all((split >= 0).any() for split in splits):
             raise SemiregError(

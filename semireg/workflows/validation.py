@@ -1,7 +1,7 @@
 """``cross_validate`` and ``resample``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 from typing import Unpack
@@ -16,8 +16,8 @@ from semireg.data.schema import read_columns
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels
 from semireg.errors import SemiregError, check_count, check_fraction
-from semireg.evaluation import scoring
-from semireg.evaluation.held_out import HeldOut, check_cut_off
+from semireg.evaluation import cut_offs, scoring
+from semireg.evaluation.held_out import Fold, HeldOut, pooled
 from semireg.families.base import strata_of
 from semireg.formula.parser import Formula
 from semireg.plots import performance
@@ -26,9 +26,9 @@ from semireg.results.prediction import labelled
 from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers
-from semireg.workflows.splits import Splitter
+from semireg.workflows.splits import MOST_SPLITS, Splitter
 
-_ROWS_A_CATEGORY = 10
+_ROWS_A_CATEGORY = 10  # numbers that repeat this often, on average, are categories
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -100,6 +100,7 @@ def cross_validate(
     """Predict every row from a model that did not see it, and score those predictions.
 
     Folds are stratified by the outcome. Scaling, imputation, networks and cut-offs are learnt within each.
+    The intervals allow for the folds' sharing their training rows.
 
     Args:
         formula: As for ``fit``.
@@ -109,12 +110,12 @@ def cross_validate(
             patient's rows stay in one fold, and intervals come from resampling patients.
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
-        sensitivity: Instead of ``threshold``: use the cut-off that reaches this on the training rows.
+        sensitivity: Instead of ``threshold``: use ``Fit.threshold`` for this, within each fold.
         alpha: One minus the intervals' level.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the folds.
     """
-    check_count("folds", folds, 2, 100_000)
+    check_count("folds", folds, 2, MOST_SPLITS)
     limits(alpha)
     workers, source = Workers(n_jobs, progress), Source(data)
     parsed = api.parse(formula, source, groups)
@@ -126,15 +127,15 @@ def cross_validate(
     tests = test_sets(split)
     parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity)
 
-    rows, order = HeldOut.pooled(parts), np.concatenate(tests)
+    rows, order = pooled(parts), np.concatenate(tests)
     mean, fold = np.full((len(cohort.index), rows.mean.shape[1]), np.nan), np.full(len(cohort.index), np.nan)
     mean[cohort.used[order]], fold[cohort.used[order]] = rows.mean, split[order]
     codes = None if cohort.groups is None else cohort.groups[order]
     return CrossValidation(
-        scoring.scores(rows, codes, alpha, cohort.seed),
+        scoring.scores(rows, codes, alpha, cohort.seed, cohort.family.describe(parsed.outcome.label)),
         labelled(mean[:, None], cohort.family.prediction_labels, cohort.index),
         pd.Series(fold, cohort.index, "Int64", "fold"),
-        pd.DataFrame(map(scoring.estimates, parts), pd.Index([split[t[0]] for t in tests], name="fold")),
+        fold_scores(parts).set_axis(pd.Index([split[t[0]] for t in tests], name="fold")),
         _rows=rows,
         _groups=codes,
     )
@@ -166,11 +167,11 @@ def resample(
             patient's rows stay on one side.
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
-        sensitivity: Instead of ``threshold``: use the cut-off that reaches this on the training rows.
+        sensitivity: Instead of ``threshold``: use ``Fit.threshold`` for this, within each split.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the splits.
     """
-    check_count("repeats", repeats, 1, 100_000)
+    check_count("repeats", repeats, 1, MOST_SPLITS)
     workers, source = Workers(n_jobs, progress), Source(data)
     parsed = api.parse(formula, source, groups)
     cohort, problem = read_cohort(parsed, source, groups, options)
@@ -185,7 +186,7 @@ def resample(
     tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
     parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
 
-    each = pd.DataFrame(map(scoring.estimates, parts)).rename_axis("repeat")
+    each = fold_scores(parts).rename_axis("repeat")
     scores = each.quantile([0.5, 0.25, 0.75]).T.set_axis(
         ["median", "lower_quartile", "upper_quartile"], axis=1
     )
@@ -196,6 +197,10 @@ def test_sets(split: Array) -> list[Array]:
     return [np.flatnonzero(split == fold) for fold in np.unique(split[split >= 0])]
 
 
+def fold_scores(folds: Sequence[Fold]) -> pd.DataFrame:
+    return pd.DataFrame([scoring.estimates(fold.rows) for fold in folds])
+
+
 def _test_all(
     workers: Workers,
     description: str,
@@ -204,10 +209,10 @@ def _test_all(
     tests: list[Array],
     threshold: float | None,
     sensitivity: float | None,
-) -> list[HeldOut]:
+) -> list[Fold]:
     parts = workers.run(description, [partial(cohort.test, formula, test, sensitivity) for test in tests])
     workers.report()
-    return [part.cut(threshold) for part in parts]
+    return [replace(part, rows=part.rows.cut(threshold)) for part in parts]
 
 
 def _check_cut_offs(cohort: Cohort, threshold: float | None, sensitivity: float | None) -> None:
@@ -215,7 +220,7 @@ def _check_cut_offs(cohort: Cohort, threshold: float | None, sensitivity: float 
         raise SemiregError("threshold= fixes the cut-off and sensitivity= chooses it. Give only one.")
     for name, value in {"threshold": threshold, "sensitivity": sensitivity}.items():
         if value is not None:
-            check_cut_off(cohort.family, name, value)
+            cut_offs.check(cohort.family, name, value)
 
 
 def _strata(source: Source, strata: object, used: Array) -> list[Array]:

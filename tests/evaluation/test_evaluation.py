@@ -83,9 +83,13 @@ def test_the_bootstrap_equals_a_loop_over_resampled_patients(fit, test, monkeypa
         replicates.append(
             [*scores, level.params[0], slope.params[1], y.sum() / p.sum(), (p >= 0.2)[y == 1].mean()]
         )
-    assert_allclose(
-        found[["lower", "upper"]][:7], np.quantile(replicates, [0.025, 0.975], axis=0).T, atol=1e-4
-    )
+    # The percentiles are stretched to a t interval, on the log scale for the two positive scores.
+    count, centre = len(patients), found.estimate.to_numpy()[:7]
+    stretch = stats.t.ppf(0.975, count - 1) / Z * np.sqrt(count / (count - 1))
+    ends, positive = np.quantile(replicates, [0.025, 0.975], axis=0), [2, 5]
+    expected = centre + stretch * (ends - centre)
+    expected[:, positive] = centre[positive] * (ends[:, positive] / centre[positive]) ** stretch
+    assert_allclose(found[["lower", "upper"]][:7], expected.T, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -145,9 +149,10 @@ def test_compare_refuses_different_events_and_families(fit, train, test):
 
 
 @pytest.mark.parametrize("sensitivity", [0.5, 0.9, 1.0])
-def test_threshold_is_the_highest_that_reaches_the_sensitivity(fit, test, sensitivity):
+def test_threshold_is_weibulls_quantile_of_the_events_risks(fit, test, sensitivity):
     cut, events = fit.threshold(test, sensitivity), fit.predict(test)[test.malignant == 1]
-    assert (events >= cut).mean() >= sensitivity > (events > cut).mean()
+    assert cut == pytest.approx(np.quantile(events, 1 - sensitivity, method="weibull"))
+    assert (events >= cut).mean() >= sensitivity
     assert fit.evaluate(test, threshold=cut).estimate["sensitivity"] == pytest.approx((events >= cut).mean())
 
 

@@ -1,0 +1,162 @@
+"""Intervals of scores and of their differences."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit, logit, ndtri, stdtr, stdtrit
+
+from semireg.evaluation.metrics import Kind, Metric
+from semireg.util.arrays import Array
+
+type Limits = tuple[float, float]
+
+# An AUC is near enough to normal once the rarer outcome's count, times min(AUC, 1 - AUC), reaches this.
+_ENOUGH_MISRANKED = 20
+# A concordance's variance is taken to be at least this share of what Hanley and McNeil's model gives.
+_LEAST_VARIANCE = 0.5
+_HALVINGS = 30  # of the range in which a limit is sought
+_BOUNDS = {Kind.AT_MOST_ONE: (-np.inf, 1.0), Kind.SHARE: (0.0, 1.0), Kind.CONCORDANCE: (0.0, 1.0)}
+
+
+class Variance(NamedTuple):
+    """An estimate of a variance, with its degrees of freedom."""
+
+    value: float
+    df: float
+
+
+def satterthwaite(parts: Sequence[Variance]) -> Variance:
+    """The sum of independent estimates."""
+    total = sum(part.value for part in parts)
+    spread = sum(part.value**2 / part.df for part in parts if part.value > 0)
+    return Variance(total, total**2 / spread if spread > 0 else np.inf)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How the rows with outcomes ``y`` came about: in ``groups``, and cross-validated if ``instability``.
+
+    A method's ``replicates`` are from resampling the groups, and None if there are none.
+    """
+
+    y: Array
+    groups: Array | None
+    alpha: float
+    instability: float
+
+    @property
+    def _z(self) -> float:
+        """The number of standard errors that reach a limit."""
+        return ndtri(1 - self.alpha / 2) * np.sqrt(1 + self.instability)
+
+    def interval(self, metric: Metric, replicates: Array | None) -> Limits:
+        estimate = metric.estimate
+        if metric.kind is Kind.CONCORDANCE and self._few_misranked(estimate):
+            return self._concordance(metric)
+        # Every replicate would repeat a share of 0 or 1, so each group then counts once.
+        if metric.kind is Kind.SHARE and (replicates is None or estimate in (0, 1)):
+            return wilson(estimate, self._count(metric.parts[1] > 0), self._z)
+        if replicates is None:
+            margin = self._z * (np.linalg.norm(metric.influence) if metric.se is None else metric.se)
+            reach = np.array([-margin, margin]) / (estimate if metric.kind is Kind.POSITIVE else 1)
+        elif metric.kind is Kind.POSITIVE:
+            reach = self._stretch * np.log(self._percentiles(replicates) / estimate)
+        else:
+            reach = self._stretch * (self._percentiles(replicates) - estimate)
+        found = estimate * np.exp(reach) if metric.kind is Kind.POSITIVE else estimate + reach
+        lower, upper = found.clip(*_BOUNDS.get(metric.kind, (-np.inf, np.inf)))
+        return lower, upper
+
+    def difference(
+        self, metric: Metric, base: Metric, replicates: Array | None, training: Sequence[Variance]
+    ) -> tuple[float, float, float, float]:
+        """The paired difference, its limits and its p-value. ``training`` adds the chance in training."""
+        estimate = metric.estimate - base.estimate
+        if replicates is None:
+            sampling = np.sum((metric.influence - base.influence) ** 2) * (1 + self.instability)
+        else:
+            stretched = estimate + self._stretch * (replicates[np.isfinite(replicates)] - estimate)
+            if not len(stretched):
+                return estimate, np.nan, np.nan, np.nan
+            if not training:
+                lower, upper = self._percentiles(stretched)
+                tail = min((stretched <= 0).sum(), (stretched >= 0).sum())
+                return estimate, lower, upper, min(2 * (tail + 1) / (len(stretched) + 1), 1)
+            sampling = stretched.var()
+        variance, df = satterthwaite([Variance(sampling, np.inf), *training])
+        se = np.sqrt(variance)
+        margin = stdtrit(df, 1 - self.alpha / 2) * se
+        p_value = 1.0 if estimate == 0 else 2 * stdtr(df, -abs(estimate) / se)
+        return estimate, estimate - margin, estimate + margin, p_value
+
+    @property
+    def _stretch(self) -> float:
+        """What widens a bootstrap's spread to that of a t interval on the groups, cross-validated or not."""
+        count, probability = self._count(np.ones(len(self.y), bool)), 1 - self.alpha / 2
+        widening = stdtrit(count - 1, probability) / ndtri(probability)
+        return widening * np.sqrt(count / (count - 1) * (1 + self.instability))
+
+    def _percentiles(self, replicates: Array) -> Array:
+        """A replicate can lack events, and then has no AUC."""
+        defined = replicates[np.isfinite(replicates)]
+        return (
+            np.quantile(defined, [self.alpha / 2, 1 - self.alpha / 2]) if len(defined) else np.full(2, np.nan)
+        )
+
+    def _count(self, rows: Array) -> int:
+        """The number of groups, or else of rows, among those marked."""
+        return int(np.count_nonzero(rows if self.groups is None else np.bincount(self.groups[rows])))
+
+    @property
+    def _commonest(self) -> Array:
+        """Marks the rows of the commonest class."""
+        return self.y == np.bincount(self.y.astype(np.intp)).argmax()
+
+    def _few_misranked(self, concordance: float) -> bool:
+        rarer = min(self._count(self._commonest), self._count(~self._commonest))
+        return rarer * min(concordance, 1 - concordance) < _ENOUGH_MISRANKED
+
+    def _concordance(self, metric: Metric) -> Limits:
+        """DeLong's variance, summed by group, on the logit scale and with Satterthwaite's df.
+
+        A sample that lacks its hard cases has both a high estimate and a small variance. So the limits also
+        reach as far as a score interval's, which does not rest on that variance.
+        """
+        estimate, sides = metric.estimate, (self._commonest, ~self._commonest)
+        units = np.arange(len(self.y)) if self.groups is None else self.groups
+        totals, parts = np.zeros(units.max() + 1), []
+        for side in sides:
+            count, rows = max(self._count(side), 2), max(side.sum(), 2)
+            # The influences have Bessel's correction for the rows, and need that for the groups.
+            own = np.bincount(units, metric.influence * side) * np.sqrt((1 - 1 / rows) / (1 - 1 / count))
+            totals += own
+            parts.append(Variance(own @ own, count - 1))
+        t = stdtrit(satterthwaite(parts).df, 1 - self.alpha / 2)
+        margin = t * np.sqrt(totals @ totals * (1 + self.instability)) / (estimate * (1 - estimate))
+        lower, upper = expit(logit(estimate) + np.array([-margin, margin]))
+        least = [_score_limit(estimate, end, sides[0].sum(), sides[1].sum(), self._z) for end in (0.0, 1.0)]
+        return np.fmin(lower, least[0]), np.fmax(upper, least[1])
+
+
+def _score_limit(estimate: float, end: float, first: int, second: int, z: float) -> float:
+    """The AUC, towards ``end``, that is ``z`` of its own standard errors from the estimate.
+
+    The variance is Hanley and McNeil's, with the classes' counts replaced by their mean as Newcombe has it.
+    """
+    inside, outside = estimate, end
+    for _ in range(_HALVINGS):
+        auc = (inside + outside) / 2
+        shared = ((first + second) / 2 - 1) * ((1 - auc) / (2 - auc) + auc / (1 + auc))
+        variance = _LEAST_VARIANCE * auc * (1 - auc) * (1 + shared) / (first * second)
+        inside, outside = (auc, outside) if (auc - estimate) ** 2 < z**2 * variance else (inside, auc)
+    return inside
+
+
+def wilson(share: float, count: int, z: float) -> Limits:
+    pseudo_share = np.divide(z**2, count)
+    centre = share + pseudo_share / 2
+    margin = np.sqrt(pseudo_share * share * (1 - share) + pseudo_share**2 / 4)
+    lower, upper = (centre - margin) / (1 + pseudo_share), (centre + margin) / (1 + pseudo_share)
+    return np.clip(lower, 0, share), np.clip(upper, share, 1)

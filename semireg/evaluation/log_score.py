@@ -1,0 +1,70 @@
+"""Each row's log predictive density."""
+
+from itertools import product
+
+import numpy as np
+from scipy.special import logsumexp, ndtr
+
+from semireg.families import Family
+from semireg.families.links import TINY
+from semireg.families.response import Response
+from semireg.inference.quadrature import hermite
+from semireg.model.model import Design
+from semireg.model.state import FitState
+from semireg.util.arrays import Array
+
+_MOST_STEPS, _NEAR_PEAK = 200, 1e-4  # of Newton's method; the tolerance is a squared distance in SDs
+_NODES_A_SCALE = 5
+_SMALLEST = float(np.finfo(float).tiny)
+
+
+def log_density(state: FitState, design: Design, response: Response, mean: Array) -> Array:
+    """Averaged over the posterior (not under ``mle``) and over the random intercepts."""
+    model, posterior = state.model, state.posterior
+    if model.family.class_names:
+        probabilities = model.family.class_probabilities(mean)
+        return np.log(probabilities[np.arange(len(response)), response.value.astype(int)].clip(TINY))
+    at_estimate = posterior.is_frequentist
+    parameters = posterior.mean[None] if at_estimate else posterior.draws
+    centre = design.offset + design.values @ posterior.mean[model.layout.weights]
+    variance = np.zeros(len(response)) if at_estimate else posterior.sd(design.values) ** 2
+    between = (model.group_sds(parameters, posterior.block_sds) ** 2).sum(0)
+    parts = []
+    for points in product(*map(_representatives, [between, *model.aux(parameters)])):
+        values, weights = np.array(points).T
+        found = _integrated(model.family, response, centre, variance + values[0], values[1:, None])
+        parts.append(found + np.log(weights).sum())
+    return logsumexp(parts, axis=0)
+
+
+def _representatives(draws: Array) -> list[tuple[float, float]]:
+    """A few values and weights that stand for one parameter's draws."""
+    if np.ptp(draws) == 0:
+        return [(draws[0], 1.0)]
+    nodes, weights = hermite(_NODES_A_SCALE)
+    return list(zip(np.quantile(draws, ndtr(nodes)), weights, strict=True))
+
+
+def _integrated(family: Family, response: Response, centre: Array, variance: Array, aux: Array) -> Array:
+    """The log-likelihood averaged over a normal link scale.
+
+    The nodes go where each row's integrand peaks: a large count is far sharper than a random intercept.
+    """
+    response, centre = response.column(), centre[:, None]
+    if not variance.any():
+        return family.log_likelihood(response, centre, aux).value[:, 0]
+    sd, z = np.sqrt(variance)[:, None], np.zeros_like(centre)
+    longest = np.inf if family.least_squares else 1 / sd.clip(_SMALLEST)
+    for _ in range(_MOST_STEPS):
+        precision = 1 + sd**2 * family.curvature(response, centre + sd * z, aux)
+        step = (sd * family.log_likelihood(response, centre + sd * z, aux).by_eta - z) / precision
+        z = z + step.clip(-longest, longest)
+        if (step**2 * precision).max() < _NEAR_PEAK:
+            break
+    nodes, weights = hermite(family.nodes)
+    z = z + nodes / np.sqrt(precision)
+    terms = (
+        family.log_likelihood(response, centre + sd * z, aux).value
+        + (nodes**2 - z**2 - np.log(precision)) / 2
+    )
+    return logsumexp(terms, axis=1, b=weights)

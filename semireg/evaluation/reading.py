@@ -1,0 +1,182 @@
+"""Read the rows on which models are scored: their outcomes, their groups, and which of them are not new."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from semireg.data.rows import FEW_GROUPS, check_groups, complete_rows
+from semireg.data.schema import read_columns, read_new
+from semireg.data.source import Data, Source
+from semireg.data.table import Table, Values
+from semireg.errors import SemiregError
+from semireg.evaluation.held_out import HeldOut, score_rows, score_training_rows
+from semireg.evaluation.recognition import NEW, recognise
+from semireg.families.response import Response
+from semireg.model.state import FitState
+from semireg.model.training_rows import TrainingRows
+from semireg.results.prediction import needs_rows
+from semireg.terms.group_effects import group_levels
+from semireg.util.arrays import Array
+from semireg.util.notices import warn
+
+type Groups = str | Literal[False] | None  # a column, none, or by default the fit's
+
+_MEMORISED = "a cnn() whose last_layer is not 'held_out' has no held-out readings of its training rows"
+
+
+class Fitted(Protocol):
+    """A ``Fit``, which lies in a higher layer."""
+
+    _state: FitState
+    _training: TrainingRows | None
+
+
+class Complete(NamedTuple):
+    """The rows that every model can score: each model's table, the outcomes, and any groups."""
+
+    tables: list[Table]
+    response: Response
+    groups: Array | None
+    grouped_by: str | None
+
+
+class Scored(NamedTuple):
+    """Each model's predictions, the rows' group codes, and what a reader of the scores should know."""
+
+    rows: list[HeldOut]
+    groups: Array | None
+    notes: list[str]
+
+
+def read(fits: Sequence[Fitted], data: Data | None, groups: Groups = None, jackknife: bool = False) -> Scored:
+    """Training rows among ``data`` are held out if any model has a network, which could have learnt them."""
+    if data is None:
+        return _training_rows(fits, groups)
+    tables, response, codes, grouped_by = complete([fit._state for fit in fits], data, groups)
+    hold_out = any(fit._training and fit._training.has_networks for fit in fits)
+    found, most = [], 0
+    for fit, table in zip(fits, tables, strict=True):
+        places = training_places(fit, table, response)
+        found.append(predicted(fit, table, response, places if hold_out else None, jackknife))
+        most = max(most, int((places != NEW).sum()))
+    notes = [f"Intervals allow for the rows of one {grouped_by} being alike."] if grouped_by else []
+    if most:
+        how = (
+            "They are scored by their held-out predictions."
+            if hold_out
+            else "Their scores are apparent, and so optimistic; evaluate() without data holds them out."
+        )
+        notes.append(f"{most:,} of these {len(response):,} rows are training rows. {how}")
+    return Scored(found, codes, notes)
+
+
+def training_places(fit: Fitted, table: Table, response: Response) -> Array:
+    """As ``recognise``. A loaded model knows no row."""
+    if fit._training is None:
+        return np.full(table.size, NEW)
+    return recognise(fit._state.model, fit._training, table, response)
+
+
+def predicted(
+    fit: Fitted, table: Table, response: Response, places: Array | None, jackknife: bool = False
+) -> HeldOut:
+    """Predictions for the rows; those with ``places`` among the training rows are held out."""
+    if places is None or (places == NEW).all():
+        return score_rows(fit._state, table, response, check_novelty=True, jackknife=jackknife)
+    training, known = needs_rows(fit._training), places != NEW
+    warn_if_memorised(training)
+    held = score_training_rows(fit._state, training, places[known])
+    return held if known.all() else predicted(fit, table, response, None, jackknife).with_rows(known, held)
+
+
+def warn_if_memorised(training: TrainingRows) -> None:
+    if training.memorised:
+        warn("memorised_rows", f"{_MEMORISED}, so results on those rows are optimistic. Use new rows.")
+
+
+def needs_held_out(training: TrainingRows | None) -> TrainingRows:
+    if (training := needs_rows(training)).memorised:
+        raise SemiregError(f"{_MEMORISED}. Pass new rows, or use cross_validate().")
+    return training
+
+
+def _training_rows(fits: Sequence[Fitted], groups: Groups) -> Scored:
+    if len(fits) > 1:
+        raise SemiregError("comparing models needs data. Pass the rows to compare them on.")
+    state, training = fits[0]._state, needs_held_out(fits[0]._training)
+    codes, intercepts = training.cross_fitting.groups, [grouping.name for grouping in state.model.groupings]
+    if groups is False:
+        codes = None
+    elif groups is None:
+        if codes is not None and not state.details.clustered_by and codes.max() + 1 < FEW_GROUPS:
+            codes = None
+    elif groups in intercepts and training.group_codes is not None:
+        codes = training.group_codes[:, intercepts.index(groups)]
+    elif groups != state.details.clustered_by:
+        raise SemiregError(
+            f"the fit did not use groups={groups!r}, so it has not kept them. Fit it with them."
+        )
+    rows = score_training_rows(state, training, slice(None))
+    return Scored([rows], _if_shared(codes), ["The training rows are scored by their held-out predictions."])
+
+
+def complete(states: Sequence[FitState], data: Data, groups: Groups) -> Complete:
+    source, outcome = Source(data), states[0].model.outcome
+    check_groups(None if groups is False else groups, outcome.columns)
+    outcomes = [state.model.read_outcome(data) for state in states]
+    tables = [read_new(state.model.variables, data) for state in states]
+    _check_same_outcome(states, outcomes)
+    known, response = outcomes[0]
+    columns: list[tuple[str, Values]] = [(outcome.label, np.where(known, 0.0, np.nan))]
+    columns += [column for table in tables for column in table.columns.items()]
+    if isinstance(groups, str):
+        named = group_levels(read_columns(source, {groups: "group"}), (groups,))
+        columns.append((groups, named))
+    used = complete_rows(columns, len(known))
+    assert response is not None  # or no row would be complete
+    grouped: tuple[Array | None, str | None] = None, None
+    if isinstance(groups, str):
+        grouped = named[used].in_use().codes, groups
+    elif groups is None:
+        grouped = _default_groups(states, source, used)
+    return Complete([table.take(used) for table in tables], response[used[known]], *grouped)
+
+
+def _default_groups(
+    states: Sequence[FitState], source: Source, used: Array
+) -> tuple[Array | None, str | None]:
+    """Those of ``groups=``, or else of the coarsest random intercept that has enough groups to resample."""
+    wanted: list[tuple[tuple[str, ...], int]] = [
+        ((state.details.clustered_by,), 2) for state in states if state.details.clustered_by
+    ]
+    wanted += [(one.group_columns, FEW_GROUPS) for state in states for one in reversed(state.model.groupings)]
+    for columns, fewest in wanted:
+        if set(columns) <= set(source.names):
+            codes = group_levels(read_columns(source, dict.fromkeys(columns, "group")), columns).codes[used]
+            # A row whose group is unknown is still scored, as a group of its own.
+            codes = np.unique(np.where(codes < 0, ~np.arange(len(codes)), codes), return_inverse=True)[1]
+            if codes.max() + 1 >= fewest and _if_shared(codes) is not None:
+                return codes, ":".join(columns)
+    return None, None
+
+
+def _if_shared(codes: Array | None) -> Array | None:
+    """Groups of one row each are no groups."""
+    return codes if codes is not None and codes.max() + 1 < len(codes) else None
+
+
+def _check_same_outcome(states: Sequence[FitState], outcomes: list[tuple[Array, Response | None]]) -> None:
+    def described(state: FitState) -> str:
+        return f"{state.model.modelled} ({state.model.family.name})"
+
+    first, (first_known, first_response) = states[0].model.family, outcomes[0]
+    for state, (known, response) in zip(states[1:], outcomes[1:], strict=True):
+        family = state.model.family
+        same_scores = (family.metrics, family.prediction_size) == (first.metrics, first.prediction_size)
+        same_values = response is None or first_response is None or response.equals(first_response)
+        if not (same_scores and np.array_equal(known, first_known) and same_values):
+            raise SemiregError(
+                f"one fit models {described(states[0])} and another {described(state)}, so they cannot "
+                "be compared. Fit them to the same outcome, with the same event= and kind of family."
+            )
