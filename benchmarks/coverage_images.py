@@ -1,31 +1,43 @@
-"""How often the 95% interval for age covers its true coefficient, beside a cnn() term.
+"""How often the 95% interval for a covariate beside a cnn() term covers its true coefficient.
 
-    python benchmarks/coverage_images.py [--runs 200] [--first-seed 1000] [SCENARIO ...]
+    python benchmarks/coverage_images.py [--runs 50] [--first-seed 1000] [--log FILE] [SCENARIO ...]
 
-"dermoscopy" needs SEMIREG_DATA. Seeds below 1000 were used while designing the method.
+Each run is appended to the log, so a study can be stopped and resumed. Scenarios on real images need
+SEMIREG_DATA. Seeds below 1000 and the resnet18 trait were used while designing the method.
 """
 
 import argparse
-import os
+import json
 import time
+import warnings
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import timm
+import torch
+from common import data_folder, print_row
 from PIL import Image
 from scipy.special import expit
 
 import semireg
 from semireg.datasets import simulate_lesions
 
-TRUTH = 0.05  # a year; about 0.7 an SD
+TRUTH = 0.05  # for a year of age, beside drawn images; about 0.7 an SD
+REAL_AGE_EFFECT = 0.03
+
+
+def study(images, trait, x, y, truth, family="bernoulli"):
+    data = pd.DataFrame({"image": list(images), "trait": trait, "x": x, "y": y})
+    data.attrs = {"truth": truth, "family": family}
+    return data
 
 
 def with_outcome(images, trait, rng, correlation=0.6, effect=1):
     age = 14 * (correlation * trait + np.sqrt(1 - correlation**2) * rng.normal(size=len(trait)))
     malignant = rng.random(len(trait)) < expit(-0.5 + TRUTH * age + effect * trait)
-    return pd.DataFrame({"image": list(images), "age": 55 + age, "trait": trait, "malignant": malignant})
+    return study(images, trait, 55 + age, malignant, TRUTH)
 
 
 def noise(rows, seed):
@@ -45,7 +57,8 @@ def patches(rows, seed, correlation=0.6):
 def faint(rows, seed):
     """The trait is a faint contrast inside a noisy lesion, so the picture shows only part of it."""
     effects = {"age_effect": TRUTH, "sex_effect": 0, "trait_effect": 1}
-    return simulate_lesions(rows, seed, 16, correlation=0.6, difficulty=1, **effects)
+    data = simulate_lesions(rows, seed, 16, correlation=0.6, difficulty=1, **effects)
+    return study(data.image, data.trait, data.age, data.malignant, TRUTH)
 
 
 def stripes(rows, seed):
@@ -61,73 +74,144 @@ def stripes(rows, seed):
 
 
 @cache
-def dermoscopy_images():
-    folder = Path(os.environ["SEMIREG_DATA"]) / "ham10000"
-    table = pd.read_csv(folder / "lesions.csv").query("split == 'train'").drop_duplicates("lesion_id")
-    return np.stack(
-        [Image.open(folder / path).resize((32, 32), Image.Resampling.BOX) for path in table.image]
+def dermoscopy():
+    """One image of each lesion at 32 pixels, with the patient's age and two model-labelled traits."""
+    folder = data_folder() / "ham10000"
+    table = pd.read_csv(folder / "traits.csv")
+    images = [Image.open(folder / path).resize((32, 32), Image.Resampling.BICUBIC) for path in table.image]
+    return np.stack(images), table
+
+
+@cache
+def lung_ct():
+    """The quarters of each CT slice at 32 pixels. The trait is a ridge score for the data's source, on a
+    pretrained ResNet-18's features, with the SD of the dermoscopy traits.
+    """
+    folder = data_folder() / "nsclc"
+    patients = pd.read_csv(folder / "patients.csv")
+    slices = np.stack([Image.open(folder / path) for path in patients.slice])
+    grey = (255 * ((slices - 24.0) / 1400).clip(0, 1)).astype(np.uint8)  # from -1000 to 400 Hounsfield units
+    quarters = grey.reshape(-1, 2, 46, 2, 46).swapaxes(2, 3).reshape(-1, 46, 46)
+    images = np.stack(
+        [Image.fromarray(q).resize((32, 32), Image.Resampling.BICUBIC).convert("RGB") for q in quarters]
     )
+    with torch.no_grad():
+        net = timm.create_model("resnet18", pretrained=True, num_classes=0).eval()
+        features = net((torch.tensor(images).permute(0, 3, 1, 2) / 255 - 0.45) / 0.225).numpy()
+    features = (features - features.mean(0)) / (features.std(0) + 0.1 * features.std(0).mean())
+    source = np.repeat(pd.factorize(patients.source)[0], 4)
+    gram = features.T @ features + len(features) * np.eye(features.shape[1])
+    trait = features @ np.linalg.solve(gram, features.T @ source)
+    return images, pd.DataFrame({"resnet18": 1.8 * trait / trait.std()})
 
 
-def dermoscopy(rows, seed):
-    """Real lesions. The trait is how much darker the middle of the picture is than the whole."""
-    rng = np.random.default_rng(seed)
-    images = rng.permutation(dermoscopy_images())[:rows]
-    trait = np.log(images.mean((1, 2, 3)) / images[:, 8:24, 8:24].mean((1, 2, 3)))
-    return with_outcome(images, (trait - trait.mean()) / trait.std(), rng)
+def real(rows, seed, setting, trait, source=dermoscopy):
+    """Real images with a simulated outcome. The trait, a function of the pixels, is the only confounder."""
+    rng, (images, table) = np.random.default_rng(seed), source()
+    chosen = rng.permutation(len(table))[:rows]
+    trait = table[trait].to_numpy()[chosen]
+    if setting == "null":
+        x, truth = (rng.random(rows) < expit(trait / trait.std())).astype(float), 0.0
+    elif setting == "curve":
+        x, truth = 0.5 * trait / trait.std() + np.sqrt(0.75) * rng.normal(size=rows), 0.0
+    else:
+        age = table.age.to_numpy(float)[chosen]
+        x, truth = age - age.mean(), REAL_AGE_EFFECT
+    if setting == "gaussian":
+        return study(images[chosen], trait, x, truth * x + trait + rng.normal(size=rows), truth, "gaussian")
+    return study(images[chosen], trait, x, rng.random(rows) < expit(truth * x + trait - 1.5), truth)
 
 
-JOINT = ", last_layer='joint'"
 # Each scenario's data, rows and cnn() options.
-SCENARIOS = {
+DRAWN = {
     "noise": (noise, 500, ""),
     "independent": (partial(patches, correlation=0), 500, ""),
     "easy": (patches, 500, ""),
     "hard": (stripes, 1000, ""),
-    "hard-joint": (stripes, 1000, JOINT),
+    "hard-joint": (stripes, 1000, ", last_layer='joint'"),
     "overtrained": (patches, 500, ", epochs=50"),
-    "overtrained-joint": (patches, 500, ", epochs=50" + JOINT),
     "faint": (faint, 1000, ""),
-    "faint-joint": (faint, 1000, JOINT),
-    "dermoscopy": (dermoscopy, 1000, ""),
 }
+REAL = {
+    f"{setting}-{trait}-{rows}": (partial(real, setting=setting, trait=trait), rows, "")
+    for setting, rows in (("null", 1000), ("age", 1000), ("gaussian", 1000), ("null", 3000), ("curve", 1000))
+    for trait in ("resnet18", "resnet50")
+} | {"null-ct-1000": (partial(real, setting="null", trait="resnet18", source=lung_ct), 1000, "")}
+SCENARIOS = DRAWN | REAL
+
+
+def intervals(fit, data, smooth):
+    """Estimates and limits of the coefficient, or of the curve at 20 quantiles of x."""
+    if smooth:
+        return np.log(fit.curve("x", values=data.x.quantile(np.linspace(0.025, 0.975, 20))).to_numpy().T)
+    return np.array([fit.params["x"], *fit.conf_int().loc["x"]])[:, None]
 
 
 def run(scenario, seed):
     simulate, rows, options = SCENARIOS[scenario]
-    data = simulate(rows, seed)
-    term = f"cnn(image, size={len(data.image.iloc[0])}{options})"
-    found = {}
-    for name, right in (("cnn", term), ("trait", "trait")):
-        fit = semireg.fit(f"malignant ~ age + {right}", data, seed=seed, progress=False)
-        lower, upper = fit.conf_int().loc["age"]
-        found |= {
-            f"{name} error": fit.params["age"] - TRUTH,
-            f"{name} se": fit.bse["age"],
-            f"{name} covers": lower <= TRUTH <= upper,
-            f"{name} width": upper - lower,
-        }
+    data, smooth = simulate(rows, seed), scenario.startswith("curve")
+    truth, start = data.attrs["truth"], time.process_time()
+    left, term = "y ~ s(x)" if smooth else "y ~ x", f"cnn(image, size={len(data.image.iloc[0])}{options})"
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fit, oracle = (
+            semireg.fit(f"{left} + {right}", data, family=data.attrs["family"], seed=seed, progress=False)
+            for right in (term, "trait")
+        )
+    found = {"scenario": scenario, "seed": seed, "seconds": time.process_time() - start}
+    found["warned"] = any(getattr(each.message, "code", "") == "image_learnt_too_little" for each in caught)
+    for name, model in (("", fit), ("oracle_", oracle)):
+        estimate, lower, upper = intervals(model, data, smooth)
+        found[f"{name}covers"] = np.mean((lower <= truth) & (truth <= upper))
+        found[f"{name}error"], found[f"{name}width"] = np.mean(estimate - truth), np.mean(upper - lower)
+        found[f"{name}finds"] = np.mean(lower > 0) if truth else np.nan
+    if not smooth:
+        table = fit.sensitivity("x")
+        lower, upper = np.log(table.iloc[0, 1:]) if fit.family == "bernoulli" else table.iloc[0, 1:]
+        found |= {"unread": table.attrs["allowed"], "covers_without": bool(lower <= truth <= upper)}
     return found
+
+
+def report(runs, scenarios):
+    columns = [
+        "Runs",
+        "Coverage",
+        "Without allowance",
+        "Oracle",
+        "Bias / SE",
+        "Width",
+        "Power",
+        "Unread",
+        "Warned",
+    ]
+    print_row("Scenario", *columns, "Seconds", header=True)
+    for scenario in scenarios:
+        own = runs[runs.scenario == scenario]
+        mean = own.drop(columns="scenario").astype(float).mean()
+        oracle_se = mean.oracle_width / (2 * 1.96)
+        figures = [mean.covers, mean.get("covers_without"), mean.oracle_covers, mean.error / oracle_se]
+        figures += [(own.width / own.oracle_width).mean(), mean.finds, mean.get("unread"), mean.warned]
+        cells = ["" if pd.isna(figure) else f"{figure:.2f}" for figure in figures]
+        print_row(f"`{scenario}`", len(own), *cells, f"{mean.seconds:.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("scenarios", nargs="*", default=list(SCENARIOS)[:-1])
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("scenarios", nargs="*", choices=list(SCENARIOS))
+    parser.add_argument("--runs", type=int, default=50)
     parser.add_argument("--first-seed", type=int, default=1000)
+    parser.add_argument("--log", type=Path)
     asked = parser.parse_args()
-    print("scenario            runs  coverage  bias/SE  width ratio | given trait: coverage  bias/SE | s/run")
-    for scenario in asked.scenarios:
-        start = time.process_time()
-        mean = pd.DataFrame([run(scenario, asked.first_seed + i) for i in range(asked.runs)]).mean()
-        seconds = (time.process_time() - start) / asked.runs
-        print(
-            f"{scenario:18} {asked.runs:5} {mean['cnn covers']:9.3f}"
-            f" {mean['cnn error'] / mean['cnn se']:8.2f}"
-            f" {mean['cnn width'] / mean['trait width']:12.2f} | {mean['trait covers']:21.3f}"
-            f" {mean['trait error'] / mean['trait se']:8.2f} | {seconds:5.1f}",
-            flush=True,
-        )
+    scenarios, seeds = asked.scenarios or list(DRAWN), range(asked.first_seed, asked.first_seed + asked.runs)
+    lines = asked.log.read_text().splitlines() if asked.log and asked.log.exists() else []
+    done = {(found["scenario"], found["seed"]): found for found in map(json.loads, lines)}
+    wanted = [(scenario, seed) for seed in seeds for scenario in scenarios]
+    for key in wanted:
+        if key not in done:
+            done[key] = run(*key)
+            if asked.log:
+                with asked.log.open("a") as log:
+                    print(json.dumps(done[key]), file=log)
+    report(pd.DataFrame([done[key] for key in wanted]), scenarios)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from semireg.plots.methods import Plots
 from semireg.results import coefficients
 from semireg.results.coefficients import Per
 from semireg.results.report import Report
+from semireg.results.sensitivity import sensitivity
 from semireg.results.summary import Summary, summary
 lazy from semireg import storage
 lazy from semireg.evaluation import cut_offs, reading, scoring
@@ -153,6 +154,20 @@ class Fit(Plots):
     ) -> pd.DataFrame:
         """As ``odds_ratios``, for count families, with the column ``rate_ratio``."""
         return coefficients.ratios(self._state, "rate_ratio", alpha, per, kind)
+
+    def sensitivity(self, name: str, per: Per | float = None, alpha: float = 0.05) -> pd.DataFrame:
+        """After ``cnn()``: a coefficient's ratio, or difference, with ``lower`` and ``upper``, by ``unread``.
+
+        ``unread`` is the confounding that the image's readers missed, as a multiple of what they removed. In
+        ``attrs``, ``tipping_point`` is where the interval first holds no effect (infinite if it never does),
+        and ``allowed`` and ``allowed_sd`` describe the ``unread`` that the fit's own results allow for.
+
+        Args:
+            name: A linear coefficient.
+            per: Its unit: a number, or as in ``odds_ratios``.
+            alpha: One minus the intervals' level.
+        """
+        return sensitivity(self._state, name, per, alpha)
 
     def curve(
         self,

@@ -4,6 +4,8 @@ import re
 import runpy
 import sys
 import types
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 
 import pytest
@@ -45,7 +47,7 @@ def anchors(page):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Dataclasses and pickle look a class's module up by its name.
-    module = types.ModuleType("example")
+    module = module_from_spec(spec_from_loader("example", SourceFileLoader("example", str(page))))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     try:
         for example in examples(page):

@@ -92,6 +92,22 @@ class Posterior(Record, tag="posterior"):
             df=self.df and min(self.df, df),
         )
 
+    def plus_normal(self, shift: Array, direction: Array, seed: int) -> Posterior:
+        """The distribution of the parameters plus ``shift + z * direction``, for an independent normal z."""
+        scores = np.random.default_rng([seed, 1]).permutation(self.normal_scores)
+        components = self.components and IndependentComponents(
+            np.column_stack([self.components.loadings, direction]),
+            np.append(self.components.skewness, 0.0),
+            np.append(self.components.kurtosis, 0.0),
+        )
+        return replace(
+            self,
+            mean=self.mean + shift,
+            covariance=self.covariance + np.outer(direction, direction),
+            draws=self.draws + shift + np.outer(scores, direction),
+            components=components,
+        )
+
     def marginal(self, kept: Array) -> Posterior:
         """The marginal distribution of some parameters."""
         return replace(

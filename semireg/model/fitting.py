@@ -14,6 +14,7 @@ from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
 from semireg.inference.regression import Regression
 from semireg.inference.sandwich import cluster_stretch
 from semireg.inference.separation import runaway_direction
+from semireg.model.allowance import find_allowance
 from semireg.model.model import Model
 from semireg.model.problem import Problem
 from semireg.model.profile import TableProfile
@@ -52,6 +53,8 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         posterior, group_effects = problem.intercepts.split(solution.posterior, laplace)
 
     terms, columns = zip(*sorted(context.learnt, key=lambda item: item.term is not linear), strict=True)
+    if allowance := find_allowance(terms, laplace, method.samples_scales):
+        posterior = allowance.applied_to(posterior, run.seed)
     model = Model(
         formula=problem.formula.text,
         outcome=problem.outcome,
@@ -59,6 +62,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         variables=sample.variables,
         terms=terms,
         profile=TableProfile.learn(sample.table, sample.variables),
+        allowance=allowance,
     )
     details = Details(
         method=method.name,

@@ -15,6 +15,7 @@ from semireg.formula.expression import Expression
 from semireg.inference.layout import Layout
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import MAX_COLUMNS
+from semireg.model.allowance import Allowance
 from semireg.model.profile import TableProfile
 from semireg.terms.base import Columns, Term
 from semireg.terms.intercepts import RandomIntercept
@@ -51,6 +52,7 @@ class Model(Record, tag="model"):
     variables: tuple[Variable, ...]
     terms: tuple[Term, ...]
     profile: TableProfile
+    allowance: Allowance | None = None
 
     def validate(self) -> None:
         kinds = {variable.name: variable.kind for variable in self.variables}
@@ -59,6 +61,7 @@ class Model(Record, tag="model"):
         require(self.terms and isinstance(self.terms[0], Linear), "terms")
         require(self.linear.intercept_absorbed_by == self.family.intercept_absorbed_by, "terms")
         require(self.layout.n_weights <= MAX_COLUMNS, "weights")
+        require(not self.allowance or len(self.allowance.removed) == self.layout.n_weights, "allowances")
         for term in self.terms:
             require(all(kinds.get(name) == "image" for name in term.image_columns), "columns")
             tabular = [name for expression in term.expressions for name in expression.columns]
@@ -116,6 +119,8 @@ class Model(Record, tag="model"):
             if part.novelty is not None:
                 novelty = np.maximum(novelty, part.novelty)
         values = np.hstack([part.values for part in parts]) if len(parts) > 1 else parts[0].values
+        if self.allowance:
+            offset += self.allowance.unread_effect(values)
         return Design(values, offset, np.sqrt(variance), novelty, tuple(members))
 
     def aux(self, parameters: Array) -> Array:

@@ -11,7 +11,7 @@ from semireg.model.training_rows import TrainingRows
 from semireg.results.coefficients import Per
 lazy from semireg.evaluation import reading
 lazy from semireg.evaluation.reading import Groups
-lazy from semireg.plots import networks, parameters, performance, terms
+lazy from semireg.plots import networks, parameters, performance, sensitivity, terms
 lazy from semireg.plots.canvas import AxesArray, Panels
 
 
@@ -98,6 +98,12 @@ class Plots:
     ) -> Axes:
         """Net benefit at each of the risks ``thresholds``, beside treating all and treating none."""
         return performance.decision(reading.read([self], data).rows[0], thresholds, label, ax)
+
+    def plot_sensitivity(
+        self, name: str, per: Per | float = None, alpha: float = 0.05, ax: Axes | None = None
+    ) -> Axes:
+        """What ``sensitivity()`` gives, with the share that the fit allows for and the tipping point."""
+        return sensitivity.draw(self._state, name, per, alpha, ax)
 
     def plot_history(self, column: str | None = None, ax: Axes | None = None) -> Axes:
         """Each network's loss by epoch. ``column`` chooses among several ``cnn()`` terms."""

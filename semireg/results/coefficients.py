@@ -100,12 +100,12 @@ def ratios(state: FitState, name: str, alpha: float, per: Per, kind: str) -> pd.
     linear = state.model.linear
     # With 0 + site, each level's coefficient is a log odds, not a ratio.
     shown = ~linear.constant[list(state.model.linear.coefficients.values())]
-    units, found = _units(state, per)[shown, None], estimates(state, [0.5, low, high])[shown]
+    per_row, found = units(state, per)[shown, None], estimates(state, [0.5, low, high])[shown]
     if kind == "eti":
-        logs = found.to_numpy()[:, 2:] * units
+        logs = found.to_numpy()[:, 2:] * per_row
         logs[:, 1:].sort(axis=1)
     else:
-        draws = coefficient_draws(state).to_numpy().T[shown] * units
+        draws = coefficient_draws(state).to_numpy().T[shown] * per_row
         logs = np.array([_highest_density(row, 1 - alpha) for row in draws]).reshape(-1, 3)
     off = pruned(state)[shown]
     logs[off] = np.nan
@@ -116,7 +116,7 @@ def ratios(state: FitState, name: str, alpha: float, per: Per, kind: str) -> pd.
     return table.assign(pruned=off) if off.any() else table
 
 
-def _units(state: FitState, per: Per) -> Array:
+def units(state: FitState, per: Per) -> Array:
     linear = state.model.linear
     numeric = [not owner.is_categorical for owner in linear.owners]
     count = state.details.nobs

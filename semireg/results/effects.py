@@ -1,6 +1,7 @@
 """What each term adds on the link scale, and ratio curves along one predictor."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -37,8 +38,17 @@ def effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
 
 
 def _contributions(model: Model, table: Table) -> Iterator[tuple[Columns, slice]]:
+    # The image's effect includes the unread part that the other terms tell of, so that the parts add up.
+    unread: Array | float = 0.0
+    if model.allowance:
+        tabular = [(term, span) for term, span in model.placed_terms() if not term.image_columns]
+        unread = sum(
+            model.allowance.unread_effect(term.columns(table).values, span) for term, span in tabular
+        )
     for term, span in model.placed_terms():
         for part in term.contributions(table):
+            if term.image_columns and term.width:
+                part, unread = replace(part, offset=part.offset + unread), 0.0
             yield part, span
 
 

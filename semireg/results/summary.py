@@ -12,6 +12,7 @@ lazy from statsmodels.iolib.table import SimpleTable
 from semireg.data.rows import DROPPED_ROWS, counts
 from semireg.model.state import FitState
 from semireg.results import coefficients
+from semireg.results.sensitivity import adjustments
 
 WIDTH = 88
 _LATEX = str.maketrans(
@@ -148,7 +149,8 @@ def _number(value: float) -> str:
 
 def summary(state: FitState, alpha: float) -> Summary:
     bounds = coefficients.limits(alpha)
-    sections = [_about(state), _coefficients(state, bounds), _scales(state, bounds), _terms(state)]
+    sections = [_about(state), _coefficients(state, bounds), _scales(state, bounds)]
+    sections += [_image_adjustment(state), _terms(state)]
     return Summary(
         "semireg regression results", [section for section in sections if section.rows], _notes(state)
     )
@@ -221,6 +223,17 @@ def _scales(state: FitState, bounds: list[float]) -> _Section:
     return _Section(_interval_header(state, bounds), rows)
 
 
+def _image_adjustment(state: FitState) -> _Section:
+    header = ["", "without image", "with image", "allowance", "its sd"]
+    if not (allowance := state.model.allowance):
+        return _Section(header, [])
+    rows = []
+    for name, slope in adjustments(state, allowance).iterrows():
+        shift, sd = 0.0 - allowance.unread * slope["removed"], allowance.sd * abs(slope["removed"])
+        rows.append([str(name), *map(_number, [slope["without"], slope["with"], shift, sd])])
+    return _Section(header, rows)
+
+
 def _terms(state: FitState) -> _Section:
     rows = [list(row) for term, gamma in state.terms_with_gamma() for row in term.describe(gamma)]
     covers = "Intervals cover" if state.posterior.is_frequentist else "The posterior covers"
@@ -235,4 +248,9 @@ def _notes(state: FitState) -> list[str]:
         notes.append(f"{ratios}s are within-{name}: they compare rows with the same random intercept.")
     if details.ard and any(block.learnt and not block.floor for block in model.linear.blocks):
         notes.append("ARD shrinks and prunes weak inputs, and the intervals do not allow for that selection.")
+    if model.allowance and model.allowance.unread:
+        notes.append(
+            f"Effects allow for confounding left unread in the image: {model.allowance.unread:.2f} "
+            f"(sd {model.allowance.sd:.2f}) times what was removed. See sensitivity()."
+        )
     return [*notes, *model.family.notes]

@@ -1,7 +1,8 @@
 """``cnn(image)``: networks turn each image into a few columns of the regression.
 
 By default every training row gets its columns from a net that did not train on it, and the nets also
-predict the linear covariates from the image. docs/adjusted-odds-ratios.md says why both are needed.
+predict the covariates from the image. A ridge regression on fixed features does the same, as a second
+reader. docs/adjusted-odds-ratios.md says why each is needed.
 Torch is imported only when a formula has such a term.
 """
 
@@ -18,11 +19,11 @@ from semireg.formula.call import Call, Signature
 from semireg.formula.expression import Expression
 from semireg.inference.laplace import approximate
 from semireg.inference.methods.base import Run
-from semireg.inference.regression import Block, Regression
+from semireg.inference.regression import Regression
 from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Learner, Stage, Term
-from semireg.util.arrays import Array, torch_device
+from semireg.util.arrays import Array, spans, torch_device
+from semireg.util.notices import Notice
 from semireg.util.records import require
-from semireg.vision.adjustment.regression_calibration import calibration, gain, unflattened
 from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.sharing import Features
 from semireg.vision.novelty import ImageProfile
@@ -30,20 +31,20 @@ from semireg.vision.reading.images import Images, read_images
 from semireg.vision.training.options import Options
 lazy from semireg.vision.adjustment import last_layer
 lazy from semireg.vision.networks.committee import Committee
-lazy from semireg.vision.training.loop import Task
+lazy from semireg.vision.training.fixed_features import read_fixed_features
 lazy from semireg.vision.training.members import frozen_features, train_members
+lazy from semireg.vision.training.objective import Task
 lazy from semireg.vision.training.plan import Plan
 
-# The score's weight is near 1 and the other columns have SDs below 1, so this hardly shrinks them.
-# Shrinking them would hand part of the image's effect back to the covariates.
-PRIOR_SD = 2.5
 JOINT_COMPONENTS = 7
-DOUBT = 0.75  # the SD of the correction for unread confounding, as a share of its size
-NEGLIGIBLE = 0.15  # of a standard error; such doubt would widen an interval by 1%
+_CONSTANT = 1e-9  # a column whose SD is less than this share of its size varies only by rounding
 
 
 class CNN(Term, tag="term.cnn"):
-    """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior."""
+    """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior.
+
+    ``unread`` and ``learnt_too_little`` are those of its ``LastLayer``.
+    """
 
     column: str
     covers: str
@@ -51,6 +52,8 @@ class CNN(Term, tag="term.cnn"):
     fixed: float | None
     profile: ImageProfile
     history: dict[str, Array]
+    unread: float = 0.0
+    learnt_too_little: bool = False
 
     def validate(self) -> None:
         """The layers are checked when they are built, which needs torch."""
@@ -67,6 +70,15 @@ class CNN(Term, tag="term.cnn"):
     @property
     def image_columns(self) -> tuple[str, ...]:
         return (self.column,)
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        text = (
+            f"too little was learnt from {self.label} for the adjustment to be trusted: the image goes with "
+            "the covariates, but its readings have not settled. The other terms may still be confounded by "
+            "it. See sensitivity(), and try more rows or a pretrained backbone."
+        )
+        return (Notice("image_learnt_too_little", text),) if self.learnt_too_little else ()
 
     def describe(self, gamma: Array) -> list[Description]:
         return [Description(self.label, "complex intercept", self.covers)]
@@ -161,97 +173,58 @@ class _LoadedLearner(CNNLearner):
         return (Features.of(self.options.backbone, self.plan.encoder.views, self.images, values),)
 
     def learn(self, context: FitContext) -> FitContext:
-        regression, mode = replace(context.regression, group=None), self.plan.options.last_layer
-        task, device = (
-            _task(regression, context.linear_inputs, mode == "held_out"),
-            torch_device(context.run.device),
-        )
+        regression, run = replace(context.regression, group=None), context.run
+        mode, kept, device = self.options.last_layer, self.plan.members, torch_device(run.device)
+        task = _task(regression, context, predict_covariates=mode == "held_out")
         members = train_members(
-            self.plan,
-            self.images,
-            task,
-            context.groups,
-            context.run.seed,
-            device,
-            context.run.progress,
-            context.run.n_jobs,
+            self.plan, self.images, task, context.groups, run.seed, device, run.progress, run.n_jobs
         )
         if mode == "held_out":
-            residuals = task.family.log_likelihood(
-                task.response.column(), task.offset[:, None], task.aux[:, None]
-            ).by_eta
-            ensemble, values = last_layer.held_out(members, residuals[:, 0])
+            second = read_fixed_features(
+                self.plan, self.images, task, members, run.seed, device, run.progress
+            )
+            layer = last_layer.held_out(members, second, task, regression, kept, device)
         else:
-            ensemble, values = last_layer.joint(members, JOINT_COMPONENTS if mode == "joint" else 0, device)
-        blocks: tuple[Block, ...] = (Block(self.label, values.shape[1], PRIOR_SD * regression.effect_scale),)
-        part, kept = Columns(values), self.plan.members
-        if mode == "fixed":
-            part, blocks = Columns(values[:, 1:], regression.effect_scale * values[:, 0]), ()
-        elif mode == "held_out":
-            repeated = last_layer.repeated(ensemble, members.inputs, device)
-            ensemble = last_layer.mixed(ensemble, *_for_the_mean(regression, blocks, values, repeated, kept))
-            if task.targets.size:
-                part, blocks = _corrected(regression, blocks[0], values, task.targets, repeated)
+            layer = last_layer.joint(members, JOINT_COMPONENTS if mode == "joint" else 0, device)
+        values, unit = layer.columns, regression.effect_scale
+        block = last_layer.prior(self.label, values, regression)
+        is_fixed = mode == "fixed"
         term = CNN(
             label=self.label,
             column=self.column,
-            covers=_covers(mode, values.shape[1], kept),
-            blocks=blocks,
-            ensemble=replace(ensemble, members=ensemble.members[:kept]),
-            fixed=regression.effect_scale if mode == "fixed" else None,
-            profile=ImageProfile.learn(self.images, context.groups, context.run.seed),
+            covers=_covers(mode, block.size, kept),
+            blocks=() if is_fixed else (block,),
+            ensemble=layer.ensemble.first(kept),
+            fixed=unit if is_fixed else None,
+            profile=ImageProfile.learn(self.images, context.groups, run.seed),
             history={name: losses[:kept] for name, losses in members.history.items()},
+            unread=layer.unread,
+            learnt_too_little=layer.learnt_too_little,
         )
-        return context.add(term, part)
+        return context.add(term, Columns(values[:, 1:], unit * values[:, 0]) if is_fixed else Columns(values))
 
 
-def _for_the_mean(
-    regression: Regression, blocks: tuple[Block, ...], values: Array, repeated: Array, kept: int
-) -> tuple[Array, Array]:
-    """The mixing and shift that suit the members' mean to weights fitted on single, noisier readings."""
-    mode = approximate(regression.extend(values, 0.0, blocks), bayesian=True).mode
-    others, weights, aux = np.split(mode, [regression.width, regression.width + values.shape[1]])
-    mixing, effect = gain(values, repeated, kept), values @ weights
-    # What the gain adds to the effect's variance is the noise that averaging removes.
-    sd = np.sqrt(max(effect @ (values @ mixing @ weights - effect) / len(effect), 0))
-    rest = regression.offset + regression.design @ others
-    factor, shift = unflattened(regression.family, rest, effect, aux, sd)
-    return factor * mixing, shift * np.linalg.pinv(weights[None])[:, 0]
-
-
-def _corrected(
-    regression: Regression, block: Block, values: Array, covariates: Array, repeated: Array
-) -> tuple[Columns, tuple[Block, ...]]:
-    """Calibrate the columns for what the nets fail to read, and allow for doubt about that correction.
-
-    The doubt enters as a column that competes with the covariate, under a prior as wide as the doubt.
-    It widens that coefficient's interval and leaves its estimate alone; on new rows it is zero.
-    """
-    residuals, slopes = calibration(values, covariates, repeated)
-    values = values + residuals @ slopes
-    fit = approximate(regression.extend(values, 0.0, (block,)), bayesian=True)
-    doubt = DOUBT * np.abs(slopes @ fit.mode[regression.width : regression.width + block.size])
-    to_covariates = np.linalg.lstsq(covariates, regression.design[:, regression.layout.linear])[0]
-    linear = fit.covariance[: to_covariates.shape[1], : to_covariates.shape[1]]
-    matters = doubt**2 > NEGLIGIBLE**2 * (to_covariates @ linear * to_covariates).sum(1)
-    if not matters.any():
-        return Columns(values), (block,)
-    allowance = Block(f"{block.name} unread", int(matters.sum()), regression.effect_scale)
-    extra = (residuals * doubt / regression.effect_scale)[:, matters]
-    return Columns(np.hstack([values, extra])), (block, allowance)
-
-
-def _task(regression: Regression, sources: tuple[frozenset[str], ...], predict_covariates: bool) -> Task:
+def _task(regression: Regression, context: FitContext, predict_covariates: bool) -> Task:
     """What the nets learn, starting from the fit without the image."""
     weights, aux = np.split(approximate(regression, bayesian=True).mode, [regression.width])
-    linear = regression.design[:, : len(sources)]
-    linear = linear[:, np.ptp(linear, axis=0) > 0]
-    covariates = (linear - linear.mean(0)) / linear.std(0)
+    covariates = _covariates(context, weights)
     offset = regression.offset + regression.design @ weights
     targets = covariates if predict_covariates else covariates[:, :0]
     family, response, unit = regression.family, regression.response, regression.effect_scale
     information = unit**2 * float(family.curvature(response.column(), offset[:, None], aux[:, None]).mean())
     return Task(family, response, offset, covariates, targets, aux, unit, information)
+
+
+def _covariates(context: FitContext, weights: Array) -> Array:
+    """The linear columns and the fitted curve of each smooth or tabular net, with mean 0 and SD 1."""
+    linear = len(context.linear_inputs)
+    columns = [context.regression.design[:, :linear]]
+    for (term, own), span in zip(context.learnt, spans(t.width for t, _ in context.learnt), strict=True):
+        if term.width and span.start >= linear and not term.image_columns:
+            columns.append(own.offset + own.values @ weights[span])
+    values = np.column_stack(columns)
+    values = values[:, values.std(0) > _CONSTANT * np.abs(values).max(0)]
+    return (values - values.mean(0)) / values.std(0)
 
 
 def _covers(mode: str, width: int, members: int) -> str:

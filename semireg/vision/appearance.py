@@ -9,6 +9,7 @@ from semireg.util.arrays import Array, chunks
 from semireg.vision.reading.images import Images
 
 _GRID = 8
+_PIXELS_A_BLOCK = 2**17  # larger blocks spend as long getting fresh memory from the system as computing
 # Added before logarithms, in grey levels: differences far below one level mean nothing.
 _FLOOR = 0.05
 
@@ -16,8 +17,7 @@ _FLOOR = 0.05
 def describe(images: Images, rows: Array) -> Array:
     """Return (rows, statistics). Each row depends on its own picture alone."""
     parts = []
-    # Larger blocks spend as long getting fresh memory from the system as computing.
-    for block in chunks(len(rows), 2**17 // images.shape[1] ** 2):
+    for block in chunks(len(rows), _PIXELS_A_BLOCK // images.shape[1] ** 2):
         planes = np.moveaxis(images[rows[block]], 3, 1).astype(np.float32, order="C")
         grey = planes.sum(axis=1) / 3
         cells = _cells(planes)
@@ -35,7 +35,9 @@ def describe(images: Images, rows: Array) -> Array:
 def _cells(x: Array) -> Array:
     """Average the last two axes over a grid of nearly equal cells."""
     size = x.shape[-1]
-    member = np.arange(size)[:, None] * _GRID // size == np.arange(_GRID)
+    pixels, cells = np.arange(size)[:, None], np.arange(_GRID)
+    # With fewer pixels than cells, neighbouring cells share one.
+    member = pixels * _GRID // size == cells if size >= _GRID else pixels == cells * size // _GRID
     weights = (member / member.sum(axis=0)).astype(np.float32)
     return weights.T @ (x @ weights)
 

@@ -17,6 +17,8 @@ _MOST_ROWS = 4000
 _MOST_COMPONENTS, _ROWS_A_COMPONENT = 8, 400
 # A smaller component would describe a few patients, and not an aggregate.
 _FEWEST_MEMBERS = 50
+_EM_STEPS = 8
+_ROWS_AT_ONCE = 1024
 
 
 class ImageProfile(Record, tag="image_profile"):
@@ -64,7 +66,7 @@ class ImageProfile(Record, tag="image_profile"):
                 f"Expected images of shape {(self.size, self.size, 3)}, not {images.shape[1:]}."
             )
         scores = np.empty(len(images))
-        for block in chunks(len(images), 1024):
+        for block in chunks(len(images), _ROWS_AT_ONCE):
             scores[block] = self._distance(describe(images, np.arange(block.start, block.stop)))
         return scores / self.threshold
 
@@ -88,7 +90,7 @@ def _fit_mixture(x: Array, components: int) -> tuple[Array, Array, Array]:
     ranks = np.argsort(np.argsort(centred @ np.linalg.eigh(centred.T @ centred)[1][:, -1]))
     shares = (ranks * components // len(x) == np.arange(components)[:, None]).astype(float)
     mixture = _components(x, shares)
-    for _ in range(8 if components > 1 else 0):
+    for _ in range(_EM_STEPS if components > 1 else 0):
         shares = softmax(_depths(x, *mixture), axis=0)
         counts = shares.sum(axis=1)
         mixture = _components(x, shares[counts >= min(_FEWEST_MEMBERS, counts.max())])

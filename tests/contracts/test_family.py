@@ -140,6 +140,7 @@ PLOTS = {
     "calibration": lambda family, rows: fitted(family).plot_calibration(rows),
     "decision": lambda family, rows: fitted(family).plot_decision(rows),
     "history": lambda family, rows: with_image(family).plot_history(),
+    "sensitivity": lambda family, rows: with_image(family).plot_sensitivity("x"),
     "saliency": lambda family, rows: with_image(family).plot_saliency(rows.head(1)),
 }
 

@@ -131,7 +131,7 @@ def test_folds_keep_groups_whole_and_balance_the_outcome():
 
 def test_augmentation_only_moves_pixels():
     images = torch.arange(20 * 16 * 16 * 3).reshape(20, 16, 16, 3)
-    changed = augmented(images, "dihedral", np.random.default_rng(0))
+    changed = augmented(images, "dihedral", 1 / 16, np.random.default_rng(0))
     assert not torch.equal(changed, images)
     assert torch.equal(changed.flatten(1).sort().values, images.flatten(1))
     assert len({view(images, number).numpy().tobytes() for number in range(8)}) == 8

@@ -25,6 +25,13 @@ def profile():
     return ImageProfile.learn(lesions(1200, 0), None, 0)
 
 
+@pytest.mark.parametrize("size", [4, 7])
+def test_the_smallest_images_are_scored(size):
+    images = lesions(400, 0, 8)[:, :size, :size]
+    small = ImageProfile.learn(images[:300], None, 0)
+    assert np.median(small.score(images[300:])) < 1 < small.score(noise(20, size)).min()
+
+
 def test_about_four_percent_of_new_rows_are_flagged(profile):
     assert 0.02 < np.mean(profile.score(lesions(2000, 1)) > 1) < 0.06
 

@@ -1,42 +1,94 @@
-"""Turn trained networks into a few centred columns, whose weights are the term's Bayesian last layer.
+"""Turn trained readers into a few centred columns, whose weights are the term's Bayesian last layer.
 
-Each function returns an ensemble whose outputs are the columns, and the training rows' columns. The
-first column is the nets' score for the outcome.
+The first column is the score for the outcome.
 """
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from semireg.inference.regression import Block, Regression
 from semireg.util.arrays import Array
+from semireg.vision.adjustment import stacking, unread_share
+from semireg.vision.adjustment.attenuation import calibration_of_mean
 from semireg.vision.networks.committee import Committee, apply
 from semireg.vision.networks.ensemble import Ensemble
+from semireg.vision.reading.images import Images
+from semireg.vision.training.fixed_features import RidgeReadings
 from semireg.vision.training.members import Members
+from semireg.vision.training.objective import Task
 
 MOST_COVARIATES = 24
+# The score's weight is near 1 and the other columns have SDs below 1, so this hardly shrinks them.
+# Shrinking them would hand part of the image's effect back to the covariates.
+_PRIOR_SD = 2.5
+_ROWS_FOR_COMPONENTS, _ROWS_FOR_DISAGREEMENT = 2000, 500
 
 
-def held_out(members: Members, residuals: Array) -> tuple[Ensemble, Array]:
+@dataclass(frozen=True)
+class LastLayer:
+    """``columns``, (rows, outputs), are the training rows'; ``ensemble`` gives them for new rows.
+
+    ``unread`` is the share of confounding that they are expected to miss. With ``learnt_too_little``, the
+    image shows a covariate and that share cannot be trusted.
+    """
+
+    ensemble: Ensemble
+    columns: Array
+    unread: float = 0.0
+    learnt_too_little: bool = False
+
+
+def held_out(
+    members: Members,
+    second: RidgeReadings,
+    task: Task,
+    regression: Regression,
+    averaged: int,
+    device: torch.device,
+) -> LastLayer:
     """The score and the predicted covariates; of very many, the combinations that images show best.
 
-    ``residuals`` are the outcome's, from the fit without the image.
+    Each is a weighted sum of the net's reading and the ridge regression's. ``regression`` lacks the image,
+    and new rows will get the mean of ``averaged`` members.
     """
-    outputs = members.held_out
-    mixing = np.eye(outputs.shape[1])[:, : 1 + MOST_COVARIATES]
-    if outputs.shape[1] > 1 + MOST_COVARIATES:
-        mixing[1:, 1:] = _components(outputs[:, 1:])[2][:MOST_COVARIATES].T
-    # On noise, held-out scores tend to run against the outcome. A negative weight would make that a fit.
-    mixing[0, 0] = outputs[:, 0] @ (residuals - residuals.mean()) > 0
-    return _centred(mixed(members.ensemble, mixing), outputs @ mixing)
+    pairs = np.stack([members.held_out, second.held_out], axis=2)
+    shares = [stacking.for_outcome(pairs[:, 0], regression)]
+    shares += [stacking.for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, 1)]
+    of_nets, of_ridge = np.transpose(shares)
+    stacked = members.held_out * of_nets + second.held_out * of_ridge
+    ridge = replace(second.ridge, weights=second.ridge.weights * of_ridge.astype(np.float32))
+    ensemble = replace(members.ensemble.transformed(np.diag(of_nets)), ridge=ridge)
+
+    kept = np.eye(stacked.shape[1])[:, : 1 + MOST_COVARIATES]
+    if stacked.shape[1] > 1 + MOST_COVARIATES:
+        kept[1:, 1:] = _components(stacked[:, 1:])[2][:MOST_COVARIATES].T
+    layer = _centred(ensemble.transformed(kept), stacked @ kept)
+
+    repeated = _net_outputs(members.ensemble, _sample(members.inputs, _ROWS_FOR_DISAGREEMENT), device)
+    block = prior("last layer", layer.columns, regression)
+    calibration = calibration_of_mean(regression, block, layer.columns, repeated * of_nets @ kept, averaged)
+    layer = replace(layer, ensemble=layer.ensemble.transformed(*calibration))
+    if not task.targets.size:
+        return layer
+
+    differ = unread_share.disagreement(members.held_out, second.held_out)
+    shown = unread_share.shown_covariates(stacked[:, 1:])
+    outcome = task.working_residuals()
+    confounds = bool(shown.any()) and unread_share.shows_outcome(layer.columns, outcome, task.covariates)
+    return replace(
+        layer,
+        unread=unread_share.unread_share(differ[0], differ[1:][shown], len(stacked)),
+        learnt_too_little=confounds and unread_share.is_unsettled(differ[0], repeated[..., 0]),
+    )
 
 
-def joint(members: Members, components: int, device: torch.device) -> tuple[Ensemble, Array]:
-    """The score and some leading components of the features, on the rows that trained them."""
+def joint(members: Members, components: int, device: torch.device) -> LastLayer:
+    """The score and some leading components of the nets' features, on the rows that trained them."""
     ensemble = members.ensemble
     if components:
-        sample = _sample(members.inputs, 2000)
+        sample = _sample(members.inputs, _ROWS_FOR_COMPONENTS)
         features = [apply(net.body, sample, device) for net in Committee(ensemble, device).members]
         features = [part.astype(np.float64) - part.mean(0) for part in features]
         scores, sizes, _ = _components(np.hstack(features))
@@ -47,26 +99,21 @@ def joint(members: Members, components: int, device: torch.device) -> tuple[Ense
             (np.hstack([w["weight"], extra]), np.pad(w["bias"], (0, extra.shape[1])))
             for w, extra in zip(ensemble.members, maps, strict=True)
         ]
-        ensemble = _with_heads(ensemble, heads)
-    return _centred(ensemble, _outputs(ensemble, members.inputs, device).mean(0))
+        ensemble = ensemble.with_heads(heads)
+    return _centred(ensemble, _net_outputs(ensemble, members.inputs, device).mean(0))
 
 
-def mixed(ensemble: Ensemble, mixing: Array, shift: Array | float = 0.0) -> Ensemble:
-    """The ensemble whose outputs are this one's times ``mixing``, plus ``shift``."""
-    heads = [(w["weight"] @ mixing, w["bias"] @ mixing + shift) for w in ensemble.members]
-    return _with_heads(ensemble, heads)
+def prior(name: str, columns: Array, regression: Regression) -> Block:
+    return Block(name, columns.shape[1], _PRIOR_SD * regression.effect_scale)
 
 
-def repeated(ensemble: Ensemble, inputs: Any, device: torch.device) -> Array:
-    """Every member's columns on a sample of the rows: (members, rows, columns)."""
-    return _outputs(ensemble, _sample(inputs, 500), device)
+def _net_outputs(ensemble: Ensemble, inputs: Images, device: torch.device) -> Array:
+    """Shape (members, rows, outputs)."""
+    nets = Committee(ensemble, device).members
+    return np.array([apply(net, inputs, device) for net in nets], np.float64)
 
 
-def _outputs(ensemble: Ensemble, inputs: Any, device: torch.device) -> Array:
-    return np.array([apply(net, inputs, device) for net in Committee(ensemble, device).members], np.float64)
-
-
-def _sample(inputs: Any, most: int) -> Array:
+def _sample(inputs: Images, most: int) -> Array:
     return inputs[np.unique(np.linspace(0, len(inputs) - 1, most).astype(np.intp))]
 
 
@@ -75,16 +122,6 @@ def _components(values: Array) -> tuple[Array, Array, Array]:
     return scores, sizes, axes
 
 
-def _centred(ensemble: Ensemble, values: Array) -> tuple[Ensemble, Array]:
-    centre = values.mean(0)
-    return _with_heads(
-        ensemble, [(w["weight"], w["bias"] - centre) for w in ensemble.members]
-    ), values - centre
-
-
-def _with_heads(ensemble: Ensemble, heads: list[tuple[Array, Array]]) -> Ensemble:
-    members = tuple(
-        weights | {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)}
-        for weights, (weight, bias) in zip(ensemble.members, heads, strict=True)
-    )
-    return replace(ensemble, members=members)
+def _centred(ensemble: Ensemble, columns: Array) -> LastLayer:
+    mean = columns.mean(0)
+    return LastLayer(ensemble.transformed(np.eye(len(mean)), -mean), columns - mean)

@@ -12,10 +12,9 @@ lazy import timm
 from semireg.errors import SemiregError, suggestion
 from semireg.util.records import UserObject
 from semireg.vision.networks import layers
+from semireg.vision.networks.ensemble import Backbone
 from semireg.vision.networks.hardware import seeded
 from semireg.vision.networks.layers import Encoder, Standardise
-
-type Backbone = str | UserObject | None
 
 PAPER = "kovylov2021"
 
@@ -25,7 +24,7 @@ def is_own(backbone: Backbone) -> bool:
     return backbone is None or backbone == PAPER
 
 
-def check(backbone: Any, size: int) -> None:
+def check(backbone: Backbone, size: int) -> None:
     if isinstance(backbone, UserObject):
         if not isinstance(backbone.value, nn.Module):
             found = type(backbone.value).__name__
@@ -36,22 +35,24 @@ def check(backbone: Any, size: int) -> None:
         _check_timm_name(backbone)
 
 
-def _check_timm_name(name: Any) -> None:
+def _check_timm_name(name: object) -> None:
     # Prefixes such as "hf-hub:" would let a saved model make timm fetch or read a stranger's files.
     plain = isinstance(name, str) and re.fullmatch(r"\w[\w.-]{0,120}", name)
-    if not plain or not timm.is_model(name):
+    if not plain or not timm.is_model(str(name)):
         raise SemiregError(
             f"backbone={name!r} is not None, {PAPER!r}, a timm model's name or a torch.nn.Module. "
             f"{suggestion(name, [PAPER, *timm.list_models()])}"
         )
 
 
-def encoder(backbone: Backbone, size: int, views: int = 1, pretrained: bool = False) -> Encoder:
+def encoder(
+    backbone: Backbone, size: int, views: int = 1, pretrained: bool = False, stride: int | None = None
+) -> Encoder:
     """A new encoder. Pixels are scaled to [0, 1], then normalised as a timm model's weights expect."""
     if isinstance(backbone, UserObject):
         trunk = copy.deepcopy(backbone.value).cpu()
     elif backbone is None:
-        trunk = layers.built_in(size)
+        trunk = layers.built_in(size, stride)
     elif backbone == PAPER:
         trunk = layers.kovylov2021(size)
     else:

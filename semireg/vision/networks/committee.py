@@ -1,8 +1,8 @@
 """Run trained networks, in float32 so that a row gives the same alone as in a batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,22 +12,34 @@ from semireg.errors import SemiregError
 from semireg.util.arrays import Array, chunks
 from semireg.util.progress import bar
 from semireg.vision.networks import backbones
-from semireg.vision.networks.ensemble import Ensemble
+from semireg.vision.networks.ensemble import Ensemble, Ridge, Weights
 from semireg.vision.networks.hardware import repeatable, seeded, tensor, within_memory
 from semireg.vision.networks.layers import Network, Standardise
+from semireg.vision.networks.patches import PatchFeatures
 from semireg.vision.networks.sharing import recall
+from semireg.vision.reading.images import Images
+
+# A processor is fastest when a batch's feature maps stay in its cache.
+_NUMBERS_A_BATCH_CPU, _NUMBERS_A_BATCH_GPU, _LARGEST_BATCH = 2**20, 2**24, 512
+
+
+@contextmanager
+def _in_float32(device: torch.device) -> Iterator[None]:
+    """Without gradients, and without any mixed precision that the caller has switched on."""
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def apply(
     function: Callable[[torch.Tensor], torch.Tensor],
-    images: Any,
+    images: Images,
     device: torch.device,
     progress: bool = False,
 ) -> Array:
     """``function`` of each image, in batches. There must be at least one image."""
 
     def attempt(batch: int) -> Array:
-        with bar("Running the network", len(images), progress) as shown, repeatable(), torch.no_grad():
+        with bar("Running the network", len(images), progress) as shown, repeatable(), _in_float32(device):
             results = np.empty(0)
             for rows in chunks(len(images), batch):
                 part = function(tensor(images[rows], device)).cpu().numpy()
@@ -37,9 +49,27 @@ def apply(
                 shown.update(len(part))
             return results
 
-    # A processor is fastest when a batch's feature maps stay in its cache.
-    numbers = 2**20 if device.type == "cpu" else 2**24
-    return within_memory(attempt, min(max(numbers // images[:1].size, 1), 512), least=1)
+    numbers = _NUMBERS_A_BATCH_CPU if device.type == "cpu" else _NUMBERS_A_BATCH_GPU
+    return within_memory(attempt, min(max(numbers // images[:1].size, 1), _LARGEST_BATCH), least=1)
+
+
+class _RidgeReader(nn.Module):
+    """A ``Ridge`` as a function from images to (rows, members, outputs)."""
+
+    mean: torch.Tensor
+    weights: torch.Tensor
+
+    def __init__(self, ridge: Ridge, pretrained: nn.Module | None) -> None:
+        super().__init__()
+        self.patches, self.pretrained = PatchFeatures(ridge.filters, ridge.bias), pretrained
+        self.register_buffer("mean", torch.tensor(ridge.mean))
+        self.register_buffer("weights", torch.tensor(ridge.weights))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        features = self.patches(images)
+        if self.pretrained is not None:
+            features = torch.cat([features, self.pretrained(images)], 1)
+        return torch.einsum("rf,mfo->rmo", features - self.mean, self.weights)
 
 
 class Committee:
@@ -49,14 +79,14 @@ class Committee:
         backbone, size, shared = ensemble.backbone, ensemble.size, ensemble.shared
 
         def encoder() -> nn.Module:
-            return backbones.encoder(backbone, size, ensemble.views)
+            return backbones.encoder(backbone, size, ensemble.views, stride=ensemble.stride)
 
-        def member(weights: dict[str, Array]) -> Network:
+        def member(weights: Weights) -> Network:
             features, outputs = weights["weight"].shape
             body = encoder() if shared is None else Standardise(np.zeros(features), np.ones(features))
             return Network(body, features, outputs)
 
-        def restore(build: Callable[[], nn.Module], weights: dict[str, Array]) -> nn.Module:
+        def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:
             if isinstance(backbone, str):
                 # A small file may name a huge net; the meta device tells the shapes without allocating.
                 with torch.device("meta"):
@@ -72,7 +102,11 @@ class Committee:
         try:
             with seeded(0), torch.inference_mode(False):
                 self.front = nn.Identity() if shared is None else restore(encoder, shared)
-                self.members: list[Any] = [restore(partial(member, w), w) for w in ensemble.members]
+                self.members = [restore(partial(member, w), w) for w in ensemble.members]
+                self.ridge = None
+                if ridge := ensemble.ridge:
+                    pretrained = None if ridge.pretrained is None else restore(encoder, ridge.pretrained)
+                    self.ridge = _RidgeReader(ridge, pretrained).to(device)
                 self._outputs(torch.zeros(1, size, size, 3, device=device))  # does each head fit its body?
         except SemiregError, torch.OutOfMemoryError:
             raise
@@ -84,20 +118,25 @@ class Committee:
 
     def _outputs(self, batch: torch.Tensor) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
-            inputs = self.front(batch)
-        return self._heads(inputs)
+            outputs = self._heads(self.front(batch))
+            return outputs if self.ridge is None else outputs + self.ridge(batch)
 
     def _heads(self, inputs: torch.Tensor) -> torch.Tensor:
         return torch.stack([member(inputs) for member in self.members], 1)
 
-    def outputs(self, images: Any) -> Array:
+    def outputs(self, images: Images) -> Array:
         """Shape (members, rows, outputs)."""
         frozen = self.ensemble.shared is not None
         known = recall(self.ensemble.backbone, self.ensemble.views, images) if frozen else None
-        function, inputs = (self._outputs, images) if known is None else (self._heads, known)
-        return apply(function, inputs, self.device).swapaxes(0, 1).astype(np.float64)
+        if known is None:
+            outputs = apply(self._outputs, images, self.device)
+        else:
+            outputs = apply(self._heads, known, self.device)
+            if self.ridge is not None:
+                outputs += apply(self.ridge, images, self.device)
+        return outputs.swapaxes(0, 1).astype(np.float64)
 
-    def saliency(self, images: Any, weights: Array) -> Array:
+    def saliency(self, images: Images, weights: Array) -> Array:
         """How strongly each pixel moves the members' mean ``outputs @ weights``; each map peaks at 1."""
         direction = tensor(weights.astype(np.float32), self.device)
 

@@ -1,25 +1,78 @@
-"""Trained networks as plain arrays."""
+"""Trained readers of images, as plain arrays. Loading a saved model imports these, so they need no torch."""
+
+from dataclasses import replace
+
+import numpy as np
 
 from semireg.errors import check_count
 from semireg.util.arrays import Array
-from semireg.util.records import Record, UserObject
+from semireg.util.records import Record, UserObject, require
 
 SMALLEST, LARGEST, MOST_MEMBERS = 4, 1024, 100
+VIEWS = 8  # the symmetries of a square
+
+type Backbone = str | UserObject | None
+type Weights = dict[str, Array]  # a torch module's state, by name
+
+
+class Ridge(Record, tag="ridge"):
+    """Ridge regressions on fixed features. Member ``m`` adds ``(features - mean) @ weights[m]`` to its net.
+
+    The features are those of ``PatchFeatures(filters, bias)``, then those of ``pretrained``: the backbone as
+    it was before the members fine-tuned it.
+    """
+
+    filters: Array
+    bias: Array
+    pretrained: Weights | None
+    mean: Array
+    weights: Array
+
+    def validate(self) -> None:
+        arrays = (self.filters, self.bias, self.mean, self.weights)
+        require(all(a.dtype == np.float32 and np.isfinite(a).all() for a in arrays), "image features")
+        require(self.filters.ndim == 4 and self.bias.shape == self.filters.shape[:1], "image features")
+        require(self.weights.ndim == 3 and self.mean.shape == self.weights.shape[1:2], "image features")
 
 
 class Ensemble(Record, tag="ensemble"):
     """Each member's weights. With a frozen backbone, ``shared`` holds it and the members are heads.
 
-    Loading a saved model imports this class, so it must not need torch.
+    ``stride`` is that of the built-in net's first layer, where it is not the usual one for ``size``.
     """
 
-    backbone: str | UserObject | None
+    backbone: Backbone
     size: int
     views: int
-    shared: dict[str, Array] | None
-    members: tuple[dict[str, Array], ...]
+    shared: Weights | None
+    members: tuple[Weights, ...]
+    stride: int | None = None
+    ridge: Ridge | None = None
 
     def validate(self) -> None:
         check_count("cnn()'s size", self.size, SMALLEST, LARGEST)
-        check_count("cnn()'s number of views", self.views, 1, 8)
+        check_count("cnn()'s number of views", self.views, 1, VIEWS)
         check_count("cnn()'s members", len(self.members), 1, MOST_MEMBERS)
+        require(self.stride is None or 2 <= self.stride <= self.size, "networks")
+        if self.ridge:
+            shape = (len(self.members), len(self.ridge.mean), *self.members[0]["bias"].shape)
+            require(self.ridge.weights.shape == shape, "image features")
+
+    def with_heads(self, heads: list[tuple[Array, Array]]) -> Ensemble:
+        """With each net's last weights and bias replaced."""
+        members = tuple(
+            weights | {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)}
+            for weights, (weight, bias) in zip(self.members, heads, strict=True)
+        )
+        return replace(self, members=members)
+
+    def transformed(self, matrix: Array, shift: Array | float = 0.0) -> Ensemble:
+        """The ensemble whose outputs are this one's times ``matrix``, plus ``shift``."""
+        nets = self.with_heads([(w["weight"] @ matrix, w["bias"] @ matrix + shift) for w in self.members])
+        ridge = self.ridge and replace(self.ridge, weights=(self.ridge.weights @ matrix).astype(np.float32))
+        return replace(nets, ridge=ridge)
+
+    def first(self, count: int) -> Ensemble:
+        """With only its first ``count`` members."""
+        ridge = self.ridge and replace(self.ridge, weights=self.ridge.weights[:count])
+        return replace(self, members=self.members[:count], ridge=ridge)

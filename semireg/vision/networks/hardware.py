@@ -3,15 +3,16 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
 
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, chunks
+from semireg.vision.reading.images import Images
 
 _BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last is ARM's
+_ROWS_A_COPY = 1024
 # Initialisers and dropout draw from torch's global generator, so threads must take turns with it.
 _GENERATOR = threading.RLock()
 
@@ -36,9 +37,26 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         yield
 
 
-def repeatable() -> Any:
-    """A context in which cuDNN gives the same numbers each time, and float32 means float32."""
-    return torch.backends.cudnn.flags(enabled=True, benchmark=False, deterministic=True, allow_tf32=False)
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """A context in which cuDNN gives the same numbers each time, and float32 means float32.
+
+    ``cudnn.flags`` would do part of this, but it raises once the caller has set ``fp32_precision``.
+    """
+    cudnn, mkldnn = torch.backends.cudnn, torch.backends.mkldnn
+    operations = (cudnn.conv, torch.backends.cuda.matmul, mkldnn.conv, mkldnn.matmul)  # type: ignore[attr-defined]
+    flags, precisions = (cudnn.benchmark, cudnn.deterministic), [each.fp32_precision for each in operations]
+    cudnn.benchmark, cudnn.deterministic = False, True
+    for operation in operations:
+        operation.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = flags
+        for operation, precision in zip(operations, precisions, strict=True):
+            operation.fp32_precision = "none"  # so that one which was inherited is inherited again
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
 
 
 def spread(device: torch.device, job: int) -> torch.device:
@@ -68,12 +86,12 @@ def tensor(values: Array, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(device)
 
 
-def feeder(inputs: Any, device: torch.device) -> Callable[[Array], torch.Tensor]:
+def feeder(inputs: Images, device: torch.device) -> Callable[[Array], torch.Tensor]:
     """A function from row numbers to a batch. Inputs stay on a GPU if they fill under a third of it."""
     first = np.asarray(inputs[:1])
     if device.type != "cuda" or 3 * first.nbytes * len(inputs) > torch.cuda.mem_get_info(device)[0]:
         return lambda rows: tensor(inputs[rows], device)
     resident = tensor(first, device).new_empty((len(inputs), *first.shape[1:]))
-    for start in range(0, len(inputs), 1024):
-        resident[start : start + 1024] = tensor(inputs[start : start + 1024], device)
+    for rows in chunks(len(inputs), _ROWS_A_COPY):
+        resident[rows] = tensor(inputs[rows], device)
     return lambda rows: resident[tensor(rows, device)]

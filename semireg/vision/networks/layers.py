@@ -1,31 +1,48 @@
 """The networks' layers. A trunk maps (rows, 3, size, size) to features; a head is linear in those."""
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
+from semireg.util.arrays import Array
 from semireg.vision.networks.augment import view
 
 
-def built_in(size: int) -> nn.Module:
+def built_in(size: int, stride: int | None = None) -> nn.Module:
     """A small net whose depth follows the image's size.
 
-    The first layer reads patches, so no later map is wider than 63, and each block pools before its
-    batch norm and activation. Both cut memory traffic, which is what limits a processor. Pooling by
-    the mean, not the maximum, reads faint traits in noisy images far better.
+    The first layer reads patches ``stride`` apart, so no later map is wider than 63, and each block pools
+    before its batch norm and activation. Both cut memory traffic, which is what limits a processor. Pooling
+    by the mean, not the maximum, reads faint traits in noisy images far better.
     """
-    stride = max(size // 32, 2)
+    stride = stride or max(size // 32, 2)
     side, width = size // stride, 32 if size > 32 else 16
     kernel = max(stride, 4)
     layers = [nn.Conv2d(3, width, kernel, stride, (kernel - stride) // 2, bias=False), *_rectified(width)]
     wanted = 32
     while side > 4:
-        pool = nn.AvgPool2d(2, ceil_mode=True)
-        layers += [nn.Conv2d(width, wanted, 3, padding=1, bias=False), pool, *_rectified(wanted)]
+        # Saved weights are named by position, and the identity keeps the place of a pooling layer.
+        layers += [PooledConvolution(width, wanted), nn.Identity(), *_rectified(wanted)]
         side, width, wanted = (side + 1) // 2, wanted, min(2 * wanted, 128 if size > 64 else 64)
     return nn.Sequential(*layers, nn.Conv2d(width, width, 3, padding=1, bias=False), *_rectified(width))
+
+
+class PooledConvolution(nn.Conv2d):
+    """A 3 x 3 convolution, then the mean of each 2 x 2 block.
+
+    On an even side that equals one 4 x 4 convolution with stride 2, which takes 16 products in place of 36.
+    """
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
+
+    def forward(self, maps: torch.Tensor) -> torch.Tensor:
+        if maps.shape[2] % 2:
+            return functional.avg_pool2d(super().forward(maps), 2, ceil_mode=True)
+        kernel = functional.avg_pool2d(self.weight, 2, stride=1, padding=1)
+        return functional.conv2d(maps, kernel, stride=2, padding=1)
 
 
 def _rectified(width: int) -> list[nn.Module]:
@@ -49,7 +66,7 @@ class Standardise(nn.Module):
     mean: torch.Tensor
     sd: torch.Tensor
 
-    def __init__(self, mean: Any, sd: Any) -> None:
+    def __init__(self, mean: Array, sd: Array) -> None:
         super().__init__()
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32))
         self.register_buffer("sd", torch.tensor(sd, dtype=torch.float32))

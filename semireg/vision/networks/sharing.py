@@ -8,9 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 from semireg.util.arrays import Array, chunks
+from semireg.util.records import UserObject
+from semireg.vision.networks.ensemble import Backbone
+from semireg.vision.reading.images import Images
+
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Features:
     values: Array
 
     @classmethod
-    def of(cls, backbone: Any, views: int, images: Any, values: Array) -> Features:
+    def of(cls, backbone: Backbone, views: int, images: Images, values: Array) -> Features:
         return cls(_name(backbone), views, {key: row for row, key in enumerate(_digests(images))}, values)
 
 
@@ -39,7 +43,7 @@ def sharing(features: Sequence[Features]) -> Iterator[None]:
         _SHARED.reset(token)
 
 
-def recall(backbone: Any, views: int, images: Any) -> Array | None:
+def recall(backbone: Backbone, views: int, images: Images) -> Array | None:
     """The shared features of these images, if all are there."""
     for known in _SHARED.get():
         if (known.backbone, known.views) == (_name(backbone), views):
@@ -49,11 +53,11 @@ def recall(backbone: Any, views: int, images: Any) -> Array | None:
     return None
 
 
-def _name(backbone: Any) -> str:
+def _name(backbone: Backbone) -> str:
     """Within one formula, a variable's name stands for one network."""
-    return repr(backbone) if isinstance(backbone, str) else backbone.name
+    return backbone.name if isinstance(backbone, UserObject) else repr(backbone)
 
 
-def _digests(images: Any) -> Iterator[bytes]:
-    for rows in chunks(len(images), 256):
+def _digests(images: Images) -> Iterator[bytes]:
+    for rows in chunks(len(images), _ROWS_AT_ONCE):
         yield from (hashlib.sha256(image.tobytes()).digest() for image in images[rows])

@@ -14,13 +14,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+from numpy.typing import DTypeLike
 lazy from filelock import FileLock
 
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
 from semireg.util.files import cache_folder
 
 if sys.platform != "win32":
@@ -39,7 +40,7 @@ class Segment:
         self.path, self.size = path, size
         self._bytes = None if file is None else _map(file)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Segment, (self.path, self.size)
 
     def contents(self) -> tuple[Array, Array]:
@@ -73,7 +74,7 @@ class CachedImages:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Any) -> Array:
+    def __getitem__(self, rows: Rows | int) -> Array:
         if isinstance(rows, tuple):
             raise TypeError("Cached images take one index, for their rows.")
         # A torch tensor of one row would otherwise index as a scalar, and lose its axis.
@@ -85,7 +86,7 @@ class CachedImages:
             images[here] = self._segments[number].contents()[0][position[here]]
         return images.reshape(*places.shape[:-1], *self.shape[1:])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
 

@@ -6,7 +6,7 @@ import re
 import stat
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TypeIs
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -30,11 +30,11 @@ _UPRIGHT = {
 }
 
 
-def is_path(value: Any) -> bool:
+def is_path(value: object) -> TypeIs[str | os.PathLike[str]]:
     return isinstance(value, str | os.PathLike)
 
 
-def file_status(path: Any) -> os.stat_result:
+def file_status(path: str | os.PathLike[str]) -> os.stat_result:
     status = Path(path).expanduser().stat()
     if not stat.S_ISREG(status.st_mode):
         raise SemiregError("is a folder or a device, not a file")
@@ -43,7 +43,7 @@ def file_status(path: Any) -> os.stat_result:
     return status
 
 
-def decode(value: Any, size: int) -> tuple[Array, int]:
+def decode(value: object, size: int) -> tuple[Array, int]:
     """Return uint8 (size, size, 3), and the bit depth if it had to be inferred, else 0."""
     if is_path(value):
         file_status(value)

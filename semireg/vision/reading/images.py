@@ -2,13 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Generator
+from collections.abc import Buffer, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import pandas as pd
 lazy import PIL
 
 from semireg.errors import SemiregError, listing
@@ -26,9 +26,10 @@ LARGE_BYTES = 256_000_000
 LARGE_IN_MEMORY_BYTES = 1_000_000_000
 FEWEST_CACHED = 100
 _FAULTS_SHOWN = 50
+_HAS_CHANGE_TIME = os.name != "nt"  # on Windows, st_ctime is when the file was created
 
 
-def read_images(values: Array, size: int, rows: Any, progress: bool) -> Images:
+def read_images(values: Array, size: int, rows: pd.Index, progress: bool) -> Images:
     """Read paths, arrays and PIL images as uint8 (n, size, size, 3). ``rows`` name them in messages."""
     column = _Column(values, size, rows, progress)
     pixel_bytes = len(values) * 3 * size**2
@@ -42,7 +43,7 @@ def read_images(values: Array, size: int, rows: Any, progress: bool) -> Images:
 class _Column:
     """The distinct images among the rows, and what has gone wrong with them."""
 
-    def __init__(self, values: Array, size: int, rows: Any, progress: bool) -> None:
+    def __init__(self, values: Array, size: int, rows: pd.Index, progress: bool) -> None:
         self.size, self.rows, self.progress = size, rows, progress
         # One PIL image in two rows must not be loaded by two threads at once.
         names = [os.fspath(value) if is_path(value) else id(value) for value in values]
@@ -57,12 +58,11 @@ class _Column:
             if is_path(source):
                 try:
                     status = file_status(source)
+                    stamp = (status.st_size, status.st_mtime_ns, _change_mark(source, status), status.st_ino)
                 except (OSError, ValueError, RuntimeError) as error:
                     self.faults[number] = fault(error)
                     continue
                 self.file_bytes += status.st_size
-                # The change time moves even where a copying tool restores the modification time.
-                stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
                 self.keys[number] = _key(stamp, os.fsencode(Path(source).absolute()))
 
     def decoded(self, numbers: Array) -> Generator[tuple[int, Array, int]]:
@@ -82,7 +82,7 @@ class _Column:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _is_slow(self, source: Any) -> bool:
+    def _is_slow(self, source: object) -> bool:
         return not isinstance(source, np.ndarray) or source.size > 3 * 128**2
 
     def _decode(self, number: int) -> tuple[Array, int] | None:
@@ -151,7 +151,15 @@ class _Column:
         return "\n".join(lines)
 
 
-def _key(description: Any, content: Any) -> bytes:
+def _change_mark(path: str | os.PathLike[str], status: os.stat_result) -> int | bytes:
+    """Something that changes with a file, even where a copying tool restores its modification time."""
+    if _HAS_CHANGE_TIME:
+        return status.st_ctime_ns
+    with Path(path).expanduser().open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _key(description: object, content: Buffer) -> bytes:
     digest = hashlib.sha256(repr((RULES, PIL.__version__, description)).encode())
     digest.update(content)
     return digest.digest()[: KEY.itemsize]

@@ -4,61 +4,30 @@ import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from semireg.errors import SemiregError
-from semireg.families.base import Family
-from semireg.families.response import Response
 from semireg.util.arrays import Array, chunks
 from semireg.vision.networks.augment import augmented
-from semireg.vision.networks.hardware import feeder, low_precision, repeatable, seeded, tensor, within_memory
+from semireg.vision.networks.hardware import feeder, low_precision, repeatable, seeded, within_memory
 from semireg.vision.networks.layers import Network
-from semireg.vision.training.muon import Muon, matrices, relative
+from semireg.vision.reading.images import Images
+from semireg.vision.training.muon import Muon, ParameterGroup, matrices, relative
+from semireg.vision.training.objective import Loss, Parameters, Task
+from semireg.vision.training.recipe import Recipe
 
-type Levelling = Literal["fixed", "relative"] | None
-
-
-@dataclass(frozen=True)
-class Task:
-    """``y ~ family(offset + unit * (covariates @ slopes + first output))``.
-
-    ``offset`` holds the fit without the image, so the slopes and the output start at zero, and the
-    family's parameters at ``aux``. Further outputs predict ``targets``, (rows, outputs - 1).
-    ``information`` is what a row tells about the first output: the likelihood's mean curvature.
-    """
-
-    family: Family
-    response: Response
-    offset: Array
-    covariates: Array
-    targets: Array
-    aux: Array
-    unit: float
-    information: float
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How to train. ``patient`` runs every epoch; ``keep_last`` keeps the last one and not the best.
-
-    ``orthogonal`` says how the weight matrices step: None leaves them to Adam, "fixed" gives all one
-    rate and "relative" goes by each one's size. An epoch is judged with its score multiplied by the
-    best of ``shrinks``.
-    """
-
-    epochs: int
-    batch: int
-    rate: float
-    target_weight: float
-    orthogonal: Levelling
-    shrinks: tuple[float, ...]
-    augment: str
-    mixed: bool
-    patient: bool
-    keep_last: bool
+_SMALLEST_BATCH = 4  # it never splits into a single row, which batch norm refuses
+_ADAM_BETAS, _WEIGHT_DECAY = (0.9, 0.99), 0.05
+_SLOPE_RATE = 0.02
+# Adam moves every weight by about its rate, so the head's rate is this over its number of features.
+_HEAD_RATE, _NARROWEST_HEAD = 0.6, 32
+_FIXED_MUON_RATE = 2  # as a multiple of Adam's
+# A relative step is this share of a matrix's size. One that starts at zero counts as this many Adam steps.
+_RELATIVE_MUON_STEP, _LEAST_SIZE = 0.005, 25
+_WARM_UP_PARTS, _LONGEST_WARM_UP = 20, 100  # the warm-up takes one such part of the steps, or this many
+_AVERAGED_PARTS = 6  # the running average spans about the last such part, so any epoch is a good one to keep
 
 
 @dataclass(frozen=True)
@@ -66,7 +35,7 @@ class Job:
     """One network's work. It trains on the rows outside the mask ``held_out``."""
 
     build: Callable[[], Network]
-    inputs: Any
+    inputs: Images
     task: Task
     recipe: Recipe
     held_out: Array
@@ -84,80 +53,44 @@ class Trained:
     validation: Array
 
 
-class _Objective(torch.nn.Module):
-    """The network with the slopes and family parameters that train beside it."""
-
-    def __init__(self, network: Network, task: Task) -> None:
-        super().__init__()
-        self.network = network
-        self.slopes = torch.nn.Parameter(torch.zeros(task.covariates.shape[1], dtype=torch.float32))
-        self.aux = torch.nn.Parameter(torch.tensor(task.aux, dtype=torch.float32))
-
-
-class _Loss:
-    """Minus the log-likelihood, plus the weighted squared error of the predicted covariates."""
-
-    def __init__(self, task: Task, recipe: Recipe, device: torch.device) -> None:
-        self.family, self.unit = task.family, task.unit
-        # Neither many targets nor rare events may let the targets' gradients drown the outcome's.
-        share = min(3 * math.sqrt(task.information), 1) / math.sqrt(max(task.targets.shape[1], 1))
-        self.weight = recipe.target_weight * share
-        # Float64, because an outcome or an offset may be large beside its spread.
-        columns = np.column_stack([task.offset, task.covariates, task.targets]).astype(np.float64)
-        self.columns = tensor(columns, device)
-        self.response = task.response.map(lambda array: tensor(array.astype(np.float64), device))
-        self.widths = [1, task.covariates.shape[1], task.targets.shape[1]]
-
-    @torch.no_grad()
-    def __call__(self, model: _Objective, outputs: torch.Tensor, rows: Array) -> tuple[torch.Tensor, ...]:
-        """Each row's loss, and the gradient of their mean by the outputs, slopes and ``aux``."""
-        places = tensor(rows, outputs.device)
-        offset, covariates, targets = self.columns[places].split(self.widths, 1)
-        eta = offset + self.unit * (outputs[:, :1] + covariates @ model.slopes.double()[:, None])
-        score = self.family.log_likelihood(self.response.column(places), eta, model.aux.double()[:, None])
-        errors = outputs[:, 1:] - targets
-        by_targets = self.weight * errors
-        by_eta = -self.unit * score.by_eta
-        by_aux = -torch.stack([part.mean() for part in score.by_aux]) if score.by_aux else model.aux
-        return (
-            (errors * by_targets).sum(1) / 2 - score.value[:, 0],
-            (torch.cat([by_eta, by_targets], 1) / len(rows)).float(),
-            (covariates * by_eta).mean(0).float(),
-            by_aux.float().clone(),
-        )
-
-
-def train(job: Job, device: torch.device, advance: Callable[[int], Any] = lambda _: None) -> Trained:
+def train(job: Job, device: torch.device, advance: Callable[[int], object] = lambda _: None) -> Trained:
     """``advance`` hears of finished epochs."""
 
     def attempt(batch: int) -> Trained:
         with seeded(job.seed, device), repeatable(), torch.inference_mode(False), torch.enable_grad():
             return _train(job, _Run(job, batch, device), advance)
 
-    # Batches of at least 4 never split into a single row, which batch norm refuses.
-    return within_memory(attempt, job.recipe.batch, least=4)
+    return within_memory(attempt, job.recipe.batch, least=_SMALLEST_BATCH)
 
 
-def _optimisers(model: _Objective, recipe: Recipe, precision: torch.dtype | None) -> list[Any]:
+def _optimisers(
+    model: Parameters, recipe: Recipe, precision: torch.dtype | None
+) -> list[torch.optim.Optimizer]:
     network = model.network
     body = [weight for weight in network.body.parameters() if weight.requires_grad]
-    levelled: list[dict[str, Any]] = []
-    if recipe.orthogonal == "fixed":
-        levelled = [{"params": [weight for weight in body if weight.ndim == 4], "lr": 2 * recipe.rate}]
-    elif recipe.orthogonal == "relative":
-        # A matrix that starts at zero must still move.
-        levelled = [relative(weight, 0.005, least=25 * recipe.rate) for weight in matrices(network.body)]
-    taken = {id(weight) for group in levelled for weight in group["params"]}
+    by_muon: list[ParameterGroup] = []
+    if recipe.muon == "fixed":
+        by_muon = [
+            {"params": [weight for weight in body if weight.ndim == 4], "lr": _FIXED_MUON_RATE * recipe.rate}
+        ]
+    elif recipe.muon == "relative":
+        by_muon = [
+            relative(weight, _RELATIVE_MUON_STEP, least=_LEAST_SIZE * recipe.rate)
+            for weight in matrices(network.body)
+        ]
+    taken = {id(weight) for group in by_muon for weight in group["params"]}
     others = [weight for weight in body if id(weight) not in taken]
-    groups = [
-        {"params": others, "lr": recipe.rate, "weight_decay": 0.05},
-        # Adam moves every weight by about its rate, so a wide head needs a smaller one.
-        {"params": [network.weight, network.bias], "lr": 0.6 / max(len(network.weight), 32)},
-        {"params": [model.slopes, model.aux], "lr": 0.02},
+    groups: list[ParameterGroup] = [
+        {"params": others, "lr": recipe.rate, "weight_decay": _WEIGHT_DECAY},
+        {
+            "params": [network.weight, network.bias],
+            "lr": _HEAD_RATE / max(len(network.weight), _NARROWEST_HEAD),
+        },
+        {"params": [model.slopes, model.aux], "lr": _SLOPE_RATE},
     ]
     fused = network.weight.device.type in ("cpu", "cuda")
-    adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.0, fused=fused)
-    return [adam, Muon(levelled, precision)] if levelled else [adam]
+    adam = torch.optim.AdamW(groups, betas=_ADAM_BETAS, weight_decay=0.0, fused=fused)
+    return [adam, Muon(by_muon, precision)] if by_muon else [adam]
 
 
 class _Run:
@@ -167,14 +100,14 @@ class _Run:
         network, recipe = job.build(), job.recipe
         self.recipe, self.rows, self.batch = recipe, np.flatnonzero(~job.held_out), batch
         self.rng = np.random.default_rng(job.seed)
-        self.model = _Objective(network, job.task).to(device).train()
+        self.model = Parameters(network, job.task).to(device).train()
         self.average = copy.deepcopy(self.model).eval()
         self.pairs = [
             [value for value in model.state_dict().values() if value.is_floating_point()]
             for model in (self.average, self.model)
         ]
-        self.feed, self.loss = feeder(job.inputs, device), _Loss(job.task, recipe, device)
-        self.precision = low_precision(device) if recipe.mixed else None
+        self.feed, self.loss = feeder(job.inputs, device), Loss(job.task, recipe, device)
+        self.precision = low_precision(device) if recipe.mixed_precision else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
         self.steps, self.step = math.ceil(len(self.rows) / batch), 0
         self.optimisers = _optimisers(self.model, recipe, self.precision)
@@ -189,11 +122,11 @@ class _Run:
 
     def _update(self, rows: Array) -> torch.Tensor:
         total = self.steps * self.recipe.epochs
-        pace = min((self.step + 1) / min(total / 20, 100), 1 - self.step / total)
+        schedule = min((self.step + 1) / min(total / _WARM_UP_PARTS, _LONGEST_WARM_UP), 1 - self.step / total)
         for group, rate in self.rates:
-            group["lr"] = pace * rate
+            group["lr"] = schedule * rate
         outputs = self.model.network(
-            augmented(self.feed(rows), self.recipe.augment, self.rng), self.precision
+            augmented(self.feed(rows), self.recipe.augment, self.recipe.shift, self.rng), self.precision
         )
         losses, *gradients = self.loss(self.model, outputs, rows)
         by_outputs, self.model.slopes.grad, self.model.aux.grad = self.scaler.scale(gradients)
@@ -202,8 +135,7 @@ class _Run:
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
-        # The average spans about the last sixth of the steps, so any epoch is a good place to stop.
-        torch.foreach.lerp_(self.pairs[0], self.pairs[1], 6 / (self.step + 6))
+        torch.foreach.lerp_(self.pairs[0], self.pairs[1], _AVERAGED_PARTS / (self.step + _AVERAGED_PARTS))
         self.step += 1
         return losses.sum()
 
@@ -212,15 +144,14 @@ class _Run:
         """The averaged network's outputs on these rows, and its losses, (shrinks, rows)."""
         parts = chunks(len(rows), 2 * self.batch)
         outputs = torch.cat([self.average.network(self.feed(rows[part]), self.precision) for part in parts])
-        shrunk = [torch.cat([by * outputs[:, :1], outputs[:, 1:]], 1) for by in self.recipe.shrinks]
-        losses = torch.stack([self.loss(self.average, each, rows)[0] for each in shrunk])
+        shrunk = [by * outputs for by in self.recipe.shrinks]
+        losses = torch.stack([self.loss(self.average, each, rows).losses for each in shrunk])
         return outputs.cpu().numpy(), np.nan_to_num(losses.cpu().numpy(), nan=np.inf, posinf=np.inf)
 
 
-def _train(job: Job, run: _Run, advance: Callable[[int], Any]) -> Trained:
+def _train(job: Job, run: _Run, advance: Callable[[int], object]) -> Trained:
     recipe, rows = job.recipe, np.flatnonzero(job.held_out)
     codes = np.unique(job.groups[rows], return_inverse=True)[1]
-    patience = max(5, math.ceil(100 / run.steps))
     training, validation = [], []
     weights, best = None, 0
     # Each held-out group takes its outputs from the epoch that is best for the other groups. Letting
@@ -239,7 +170,7 @@ def _train(job: Job, run: _Run, advance: Callable[[int], Any]) -> Trained:
         lowest = np.minimum(lowest, others)
         if recipe.keep_last or validation[-1] <= validation[best]:
             best, weights = epoch, state(run.average.network)
-        elif not recipe.patient and epoch - best >= patience:
+        elif epoch - best >= recipe.patience:
             break
     advance(recipe.epochs - len(training))
     if weights is None or chosen is None:

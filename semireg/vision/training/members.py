@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import joblib
 import numpy as np
@@ -19,10 +18,13 @@ from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.hardware import spread
 from semireg.vision.networks.layers import Network, Standardise
 from semireg.vision.networks.sharing import recall
-from semireg.vision.training.loop import Job, Task, Trained, state, train
+from semireg.vision.reading.images import Images
+from semireg.vision.training.loop import Job, Trained, state, train
+from semireg.vision.training.objective import Task
 from semireg.vision.training.plan import Plan
 
 FEWEST_FOLDS = 3  # with two, each net would see only half of the rows
+_PIXELS_FOR_SCALE = 2**21  # from which the channels' means and SDs are estimated
 JOINT_FOLDS = 10  # a joint fit holds rows out only to decide when to stop
 
 
@@ -32,16 +34,18 @@ class Members:
 
     ``held_out``, (rows, outputs), gives each row the outputs of the net that did not train on it; a
     joint fit does not fill it. ``inputs`` is what the nets read: images, or the frozen features.
+    ``groups`` numbers the sets of rows that stay in one fold.
     """
 
     ensemble: Ensemble
     history: dict[str, Array]
     held_out: Array
-    inputs: Any
+    inputs: Images
+    groups: Array
 
 
 def assign_folds(y: Array, groups: Array, folds: int, rng: np.random.Generator) -> Array:
-    """Each row's fold. Whole groups are dealt out in the order of their mean outcome, to balance it."""
+    """Each row's fold. Whole groups take turns in the order of their mean outcome, which stratifies by it."""
     means = np.bincount(groups, y) / np.bincount(groups)
     order = np.lexsort((rng.random(len(means)), means))
     fold = np.empty(len(means), np.intp)
@@ -49,7 +53,7 @@ def assign_folds(y: Array, groups: Array, folds: int, rng: np.random.Generator) 
     return fold[groups]
 
 
-def frozen_features(plan: Plan, images: Any, device: torch.device, progress: bool) -> Array:
+def frozen_features(plan: Plan, images: Images, device: torch.device, progress: bool) -> Array:
     if (known := recall(plan.options.backbone, plan.encoder.views, images)) is not None:
         return known
     return apply(copy.deepcopy(plan.encoder).eval().to(device), images, device, progress)
@@ -57,7 +61,7 @@ def frozen_features(plan: Plan, images: Any, device: torch.device, progress: boo
 
 def train_members(
     plan: Plan,
-    images: Any,
+    images: Images,
     task: Task,
     groups: Array | None,
     seed: int,
@@ -101,8 +105,10 @@ def train_members(
         "training": _padded([net.training for net in nets]),
         "validation": _padded([net.validation for net in nets]),
     }
-    ensemble = Ensemble(plan.options.backbone, plan.options.size, plan.encoder.views, shared, weights)
-    return Members(ensemble, history, held_out, inputs)
+    ensemble = Ensemble(
+        plan.options.backbone, plan.options.size, plan.encoder.views, shared, weights, plan.stride
+    )
+    return Members(ensemble, history, held_out, inputs, groups)
 
 
 def _padded(curves: list[Array]) -> Array:
@@ -125,16 +131,16 @@ def _on_worker(job: Job, device: torch.device, number: int) -> Trained:
     return train(job, spread(device, number))
 
 
-def _builder(plan: Plan, inputs: Any, outputs: int, rng: np.random.Generator) -> Callable[[], Network]:
+def _builder(plan: Plan, inputs: Images, outputs: int, rng: np.random.Generator) -> Callable[[], Network]:
     """A picklable maker of untrained nets, with the inputs' scale where no pretrained net sets it."""
     if plan.options.frozen:
         # Features that hardly vary are not blown up to the others' size.
-        sd = inputs.std(0, dtype=np.float64)
-        scale = Standardise(inputs.mean(0, dtype=np.float64), sd + 0.1 * sd.mean() + 1e-12)
+        sd = inputs[:].std(0, dtype=np.float64)
+        scale = Standardise(inputs[:].mean(0, dtype=np.float64), sd + 0.1 * sd.mean() + 1e-12)
         return partial(_copied, scale, plan.features, outputs)
     if not backbones.is_own(plan.options.backbone):
         return partial(_copied, plan.encoder, plan.features, outputs)
-    count = min(max(2**21 // plan.options.size**2, 8), len(inputs))
+    count = min(max(_PIXELS_FOR_SCALE // plan.options.size**2, 8), len(inputs))
     pixels = inputs[np.sort(rng.choice(len(inputs), count, replace=False))].reshape(-1, 3)
     return partial(_fresh, plan, Standardise(pixels.mean(0), pixels.std(0) + 1), outputs)
 
@@ -144,6 +150,6 @@ def _copied(body: torch.nn.Module, features: int, outputs: int) -> Network:
 
 
 def _fresh(plan: Plan, scale: Standardise, outputs: int) -> Network:
-    encoder = backbones.encoder(plan.options.backbone, plan.options.size)
+    encoder = backbones.encoder(plan.options.backbone, plan.options.size, stride=plan.stride)
     encoder.standardise = copy.deepcopy(scale)
     return Network(encoder, plan.features, outputs)

@@ -6,6 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+type ParameterGroup = dict[str, Any]  # as torch's optimisers take it
+
+_MOMENTUM, _WEIGHT_DECAY = 0.9, 0.1
+# Jordan's coefficients of x, x^3 and x^5, which raise small singular values as fast as is stable.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+_ITERATIONS = 4
+
 
 def matrices(net: nn.Module) -> list[nn.Parameter]:
     """The trainable weights that mix many channels. Stems, depthwise filters and embeddings do not."""
@@ -19,7 +26,7 @@ def magnitude(weight: torch.Tensor) -> float:
     return float(weight.detach().square().mean().sqrt())
 
 
-def relative(weight: nn.Parameter, share: float, least: float) -> dict[str, Any]:
+def relative(weight: nn.Parameter, share: float, least: float) -> ParameterGroup:
     """A parameter group whose steps are this share of the weight's size, or of ``least`` if that is more."""
     longer_side = max(len(weight), weight[0].numel())
     return {
@@ -32,12 +39,12 @@ def relative(weight: nn.Parameter, share: float, least: float) -> dict[str, Any]
 class Muon(torch.optim.Optimizer):
     """Momentum whose step moves every direction of a filter bank about equally (Jordan's Muon).
 
-    A few directions, such as brightness, dominate an image's gradients. Levelling them lets a net
+    A few directions, such as brightness, dominate an image's gradients. Equalising them lets a net
     learn in far fewer epochs. Torch's own takes only matrices.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], precision: torch.dtype | None) -> None:
-        super().__init__(groups, {"decay": 0.1})
+    def __init__(self, groups: list[ParameterGroup], precision: torch.dtype | None) -> None:
+        super().__init__(groups, {"decay": _WEIGHT_DECAY})
         self.precision = precision or torch.float32
 
     @torch.no_grad()
@@ -47,19 +54,19 @@ class Muon(torch.optim.Optimizer):
                 if weight.grad is None:
                     continue
                 momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                momentum.lerp_(weight.grad, 0.1)
+                momentum.lerp_(weight.grad, 1 - _MOMENTUM)
                 # Channels last, as the filters lie in memory.
-                ahead = weight.grad.lerp(momentum, 0.9).movedim(1, -1)
-                step = self._levelled(ahead.flatten(1)).reshape(ahead.shape).movedim(-1, 1)
+                nesterov = weight.grad.lerp(momentum, _MOMENTUM).movedim(1, -1)
+                step = self._orthogonalised(nesterov.flatten(1)).reshape(nesterov.shape).movedim(-1, 1)
                 weight.mul_(1 - group["decay"] * group["lr"]).sub_(step, alpha=group["lr"])
 
-    def _levelled(self, matrix: torch.Tensor) -> torch.Tensor:
+    def _orthogonalised(self, matrix: torch.Tensor) -> torch.Tensor:
         """Bring the singular values near 1, by a quintic Newton-Schulz iteration."""
         if len(matrix) > matrix.shape[1]:
-            return self._levelled(matrix.T).T
+            return self._orthogonalised(matrix.T).T
         matrix = (matrix / (matrix.norm() + 1e-12)).to(self.precision)
-        for _ in range(4):
+        for _ in range(_ITERATIONS):
             gram = matrix @ matrix.T
-            polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-            matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
+            polynomial = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+            matrix = torch.addmm(matrix, polynomial, matrix, beta=_LINEAR)
         return matrix

@@ -8,13 +8,33 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.vision.networks import backbones
+from semireg.vision.networks.ensemble import VIEWS
 from semireg.vision.networks.hardware import seeded
 from semireg.vision.networks.layers import Encoder
-from semireg.vision.training.loop import Levelling, Recipe
 from semireg.vision.training.muon import magnitude, matrices
 from semireg.vision.training.options import Options
+from semireg.vision.training.recipe import MuonRates, Recipe
 
 LARGE_NET = 2_000_000  # parameters; a larger net is taken to be pretrained
+TINY_IMAGE = 32  # pixels a side
+
+# Rows are those that one net trains on. Fewer than these make a small batch, for a large net or another.
+_SMALL_BATCH, _BATCH = 32, 64
+_ROWS_FOR_BATCH_LARGE_NET, _ROWS_FOR_BATCH = 2000, 400
+_MANY_ROWS = 3000  # from here on the outcome alone teaches a net enough
+_HUGE_STUDY = 20_000  # rows; beyond it, fewer epochs do
+_ROWS_AN_EPOCH = 250  # on tiny images a net overfits after about one epoch for this many rows
+_FEWEST_EPOCHS, _MOST_EPOCHS = 3, 60
+_PATIENCE_EPOCHS, _PATIENCE_STEPS = 5, 100
+_LIGHT_TARGET_WEIGHT = 0.25
+_SHRINKS = (1.0, 0.85, 0.7, 0.55)
+_SHORT_SHIFT, _LONG_SHIFT = 1 / 16, 1 / 6  # of the image's side
+
+# Adam's learning rates
+_BUILT_IN_RATE, _PAPER_RATE, _SMALL_NET_RATE = 1e-2, 1e-3, 3e-3
+_TRANSFORMER_RATE = 4e-5  # larger steps wipe out what a transformer has learnt
+# Pretrained nets' weights differ tenfold in size, so their rate is a share of that size.
+_RELATIVE_RATE, _TYPICAL_WEIGHT = 0.01, 0.03
 
 
 @dataclass(frozen=True)
@@ -34,9 +54,9 @@ class Plan:
             raise SemiregError(
                 "frozen=True needs a pretrained net. Add one, such as backbone='resnet18', or leave it out."
             )
-        views = 8 if options.frozen and options.augment == "dihedral" else 1
+        views = VIEWS if options.frozen and options.augment == "dihedral" else 1
         with seeded(0), torch.inference_mode(False):
-            encoder = backbones.encoder(backbone, size, views, pretrained=True)
+            encoder = backbones.encoder(backbone, size, views, pretrained=True, stride=_stride(options))
             return cls(options, encoder, backbones.probe(encoder, backbone, size))
 
     @property
@@ -46,6 +66,10 @@ class Plan:
         return pretrained and sum(weight.numel() for weight in self.encoder.parameters()) > LARGE_NET
 
     @property
+    def stride(self) -> int | None:
+        return _stride(self.options)
+
+    @property
     def members(self) -> int:
         if self.options.members is not None:
             return self.options.members
@@ -53,33 +77,61 @@ class Plan:
 
     def recipe(self, rows: int) -> Recipe:
         """The settings for a net that trains on this many rows."""
-        options, batch = self.options, 32 if rows < (2000 if self.large else 400) else 64
-        rate, orthogonal = self._steps()
-        # A small study needs a minimum of steps; a very large one needs fewer passes over its rows.
-        usual, steps = (6, 100) if self.large else (30, 200) if options.augment == "dihedral" else (20, 200)
-        epochs = max(usual * min(1, math.sqrt(20_000 / rows)), min(steps / math.ceil(rows / batch), 60), 3)
+        options, held_out = self.options, self.options.last_layer == "held_out"
+        few_rows = rows < (_ROWS_FOR_BATCH_LARGE_NET if self.large else _ROWS_FOR_BATCH)
+        batch = _SMALL_BATCH if few_rows else _BATCH
+        rate, muon = self._steps()
+        # A net with many rows, or a pretrained one, grows overconfident while its ranking still improves. The
+        # last layer mends that, so it should neither stop early nor spend its epochs on the covariates.
+        well_taught = self.large or rows >= _MANY_ROWS
+        batches = math.ceil(rows / batch)
+        epochs = options.epochs or self._epochs(rows, batches)
+        patience = max(
+            _PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / batches), epochs // 2 if well_taught else 0
+        )
         return Recipe(
-            epochs=options.epochs or math.ceil(epochs),
+            epochs=epochs,
             batch=batch,
             rate=rate,
-            # With few epochs to spend, a pretrained net must spend them mostly on the outcome.
-            target_weight=0.25 if self.large else 1.0,
-            orthogonal=orthogonal,
-            # A large net grows overconfident while its ranking still improves, and the last layer mends that.
-            shrinks=(1, 0.85, 0.7, 0.55) if self.large and options.last_layer == "held_out" else (1,),
+            target_weight=_LIGHT_TARGET_WEIGHT if well_taught else 1.0,
+            muon=muon,
+            shrinks=_SHRINKS if well_taught and held_out else (1.0,),
+            judge_targets=not well_taught,
             augment="none" if options.frozen else options.augment or "none",
-            mixed=options.size > 32 and not options.frozen,  # on tiny images the casts cost what they save
-            patient=options.epochs is not None,
-            keep_last=options.epochs is not None and options.last_layer != "held_out",
+            shift=_LONG_SHIFT if well_taught and options.backbone is None else _SHORT_SHIFT,
+            # On tiny images the casts cost what they save.
+            mixed_precision=options.size > TINY_IMAGE and not options.frozen,
+            patience=options.epochs or patience,
+            keep_last=options.epochs is not None and not held_out,
         )
 
-    def _steps(self) -> tuple[float, Levelling]:
+    def _epochs(self, rows: int, batches: int) -> int:
+        """The usual number, but a small study needs a minimum of steps, and a huge one fewer passes."""
+        options = self.options
+        usual: float
+        if self.large:
+            usual, fewest_steps = 6, 100
+        elif options.augment == "dihedral":
+            usual, fewest_steps = 30, 200
+        elif options.backbone is None and options.size <= TINY_IMAGE:
+            usual, fewest_steps = min(rows / _ROWS_AN_EPOCH, 20), 100
+        else:
+            usual, fewest_steps = 20, 200
+        usual *= min(1, math.sqrt(_HUGE_STUDY / rows))
+        return math.ceil(max(usual, min(fewest_steps / batches, _MOST_EPOCHS), _FEWEST_EPOCHS))
+
+    def _steps(self) -> tuple[float, MuonRates]:
         """Adam's rate, and how the weight matrices step."""
         if self.options.backbone is None:
-            return 1e-2, "fixed"
+            return _BUILT_IN_RATE, "fixed"
         if not self.large:
-            return 1e-3 if self.options.backbone == backbones.PAPER else 3e-3, None
+            return _PAPER_RATE if self.options.backbone == backbones.PAPER else _SMALL_NET_RATE, None
         if any("Attention" in type(layer).__name__ for layer in self.encoder.modules()):
-            return 4e-5, None  # larger steps wipe out what a transformer has learnt
-        # Pretrained nets' weights differ tenfold in size, so no one rate suits them all.
-        return 0.01 * statistics.median([magnitude(w) for w in matrices(self.encoder)] or [0.03]), "relative"
+            return _TRANSFORMER_RATE, None
+        sizes = [magnitude(weight) for weight in matrices(self.encoder)] or [_TYPICAL_WEIGHT]
+        return _RELATIVE_RATE * statistics.median(sizes), "relative"
+
+
+def _stride(options: Options) -> int | None:
+    """At 32 pixels the built-in net reads as well from an 8 x 8 map as from its usual 16 x 16, and sooner."""
+    return 4 if options.backbone is None and options.size == TINY_IMAGE else None

@@ -121,6 +121,14 @@ def test_frozen_features_are_computed_once_and_carry_the_signal():
     )  # at best 0.89
 
 
+@pytest.mark.parametrize("side", [8, 7])
+def test_the_pooled_convolution_is_a_convolution_and_then_a_mean(side):
+    torch.manual_seed(0)
+    layer, maps = layers.PooledConvolution(3, 4), torch.randn(2, 3, side, side)
+    expected = nn.AvgPool2d(2, ceil_mode=True)(nn.functional.conv2d(maps, layer.weight, padding=1))
+    torch.testing.assert_close(layer(maps), expected)
+
+
 def test_a_module_that_cannot_read_the_images_is_refused(lesions):
     net, function = nn.Linear(5, 1), np.sum  # noqa: F841
     with pytest.raises(SemiregError, match=r"backbone=net must turn a batch of shape \(rows, 3, 32, 32\)"):
@@ -181,5 +189,5 @@ def test_a_large_net_trains_every_layer_that_it_uses():
 
 def test_a_transformer_takes_gentle_steps(downloads):
     recipe = Plan.of(Options(size=32, backbone="vit_tiny_patch16_224")).recipe(1000)
-    assert recipe.orthogonal is None
+    assert recipe.muon is None
     assert recipe.rate < 1e-4

@@ -52,6 +52,18 @@ def test_training_works_with_the_loss_scaling_of_older_gpus(monkeypatch):
     assert np.corrcoef(fit.predict(data.assign(age=55), which="linear"), data.trait)[0, 1] > 0.9
 
 
+def test_the_callers_float32_precision_changes_nothing_and_is_restored():
+    data, formula = simulate_lesions(60, size=8), "malignant ~ age + cnn(image, size=8, epochs=1, members=1)"
+    expected = semireg.fit(formula, data).predict(data)
+    torch.backends.fp32_precision = "tf32"
+    try:
+        assert semireg.fit(formula, data).predict(data).equals(expected)
+        assert torch.backends.cudnn.conv.fp32_precision == torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.fp32_precision = "none"
+    assert torch.backends.cuda.matmul.fp32_precision == "none"
+
+
 def test_parallel_jobs_take_the_gpus_in_turn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [hardware.spread(torch.device("cuda"), job).index for job in range(3)] == [0, 1, 0]

@@ -112,6 +112,16 @@ def test_a_changed_file_is_noticed_even_with_its_size_and_date_kept(paths, decod
         read(paths[:count])
 
 
+def test_a_changed_file_is_noticed_where_files_have_no_change_time(paths, decoded, monkeypatch):
+    statuses = {str(path): path.stat() for path in paths}
+    monkeypatch.setattr(reading, "file_status", lambda path: statuses[str(path)])
+    monkeypatch.setattr(reading, "_HAS_CHANGE_TIME", False)
+    read(paths)
+    Image.fromarray(PIXELS[4]).save(paths[3])
+    np.testing.assert_array_equal(read(paths)[3], PIXELS[4])
+    assert len(decoded) == 61
+
+
 def test_large_sets_of_arrays_are_keyed_by_content():
     values = np.empty(60, object)
     values[:] = [*PIXELS[:20].copy(), *np.asfortranarray(PIXELS[20:40]), *map(Image.fromarray, PIXELS[40:])]

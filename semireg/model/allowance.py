@@ -1,0 +1,92 @@
+"""Allow for the confounding that an image holds and its readers missed.
+
+Adding the image's fitted effect to a model lowers the other weights by ``removed``. The unread effect is
+taken to go with the covariates as the fitted one does, so it would lower them by ``unread * removed`` more,
+where ``unread`` is uncertain. docs/adjusted-odds-ratios.md gives the equations.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from semireg.inference.laplace import Laplace, approximate
+from semireg.inference.posterior import Posterior
+from semireg.inference.regression import Regression
+from semireg.terms.base import Term
+from semireg.terms.cnn import CNN
+from semireg.util.arrays import Array, spans
+from semireg.util.records import Record, has_shape, require
+from semireg.vision.adjustment.unread_share import RELATIVE_SD
+
+
+class Allowance(Record, tag="allowance"):
+    """The posterior has been moved by ``-u * removed``, where u is N(``unread``, ``sd`` ** 2).
+
+    ``removed`` and ``without_image``, the mode of the fit without any image, have an entry for each weight.
+    Both are zero for an image's own.
+    """
+
+    unread: float
+    sd: float
+    removed: Array
+    without_image: Array
+
+    def validate(self) -> None:
+        size = len(self.removed)
+        require(has_shape(self.removed, size) and has_shape(self.without_image, size), "weights")
+        require(0 <= self.unread < np.inf and 0 <= self.sd < np.inf, "allowances")
+
+    def applied_to(self, posterior: Posterior, seed: int) -> Posterior:
+        direction = np.pad(self.removed, (0, len(posterior.mean) - len(self.removed)))
+        return posterior.plus_normal(-self.unread * direction, self.sd * direction, seed)
+
+    def unread_effect(self, values: Array, weights: slice = slice(None)) -> Array:
+        """What these columns tell of the image's unread effect. Predictions keep it, to stay calibrated."""
+        return values @ (self.unread * self.removed[weights])
+
+
+def find_allowance(terms: Sequence[Term], laplace: Laplace, bayesian: bool) -> Allowance | None:
+    """None if no image has weights in the posterior. ``terms`` are in the order of their columns."""
+    images = [term for term in terms if isinstance(term, CNN) and term.blocks]
+    if not images:
+        return None
+    regression, width = laplace.regression, sum(term.width for term in terms)
+    is_image = np.zeros(regression.width, bool)
+    for term, span in zip(terms, spans(term.width for term in terms), strict=True):
+        is_image[span] = term in images
+    own, others = np.flatnonzero(is_image), np.flatnonzero(~is_image)
+
+    kept = tuple(
+        b for b, span in zip(regression.blocks, regression.spans, strict=True) if not is_image[span].any()
+    )
+    tabular = approximate(replace(regression, design=regression.design[:, others], blocks=kept), bayesian)
+    without_image = np.zeros(regression.width)
+    without_image[others] = tabular.mode[: len(others)]
+
+    # Regress the image's effect on the other columns, under their priors. The information is taken at a
+    # constant prediction, since rows weighted by their own fitted effects would distort the slopes.
+    point = laplace.mode.copy()
+    point[regression.layout.weights], point[regression.layout.linear] = 0, regression.start
+    information = laplace.likelihood.expand(point).information[others]
+    prior = (laplace.precision - laplace.fit.information)[others]
+    removed = np.zeros(regression.width)
+    removed[others] = np.linalg.solve(
+        (information + prior)[:, others], information[:, own] @ laplace.mode[own]
+    )
+    removed[width:] = 0  # the intercepts of single groups
+    unread = max(term.unread for term in images)
+    return Allowance(
+        unread, RELATIVE_SD * unread, _centred(removed, regression)[:width], without_image[:width]
+    )
+
+
+def _centred(weights: Array, regression: Regression) -> Array:
+    """With the intercepts moved so that each linear predictor has mean zero, as an image's effect has."""
+    weights, places = weights.copy(), np.arange(regression.width)
+    for columns in regression.predictor_columns:
+        linear = np.intersect1d(places[columns], places[regression.layout.linear])
+        constant = np.linalg.lstsq(regression.design[:, linear], np.ones(len(regression.design)))[0]
+        if np.allclose(regression.design[:, linear] @ constant, 1):
+            weights[linear] -= constant * (regression.design.mean(0)[columns] @ weights[columns])
+    return weights

@@ -1,0 +1,26 @@
+"""The plot of ``sensitivity()``."""
+
+lazy from matplotlib.axes import Axes
+
+from semireg.model.state import FitState
+from semireg.plots import canvas
+from semireg.results.coefficients import Per
+from semireg.results.sensitivity import sensitivity
+
+
+def draw(state: FitState, name: str, per: Per | float, alpha: float, ax: Axes | None) -> Axes:
+    table, ratio = sensitivity(state, name, per, alpha), state.model.family.ratio
+    ax = canvas.axes(ax)
+    canvas.series(ax, table.index, table.iloc[:, 0], band=(table["lower"], table["upper"]))
+    ax.axhline(1.0 if ratio else 0.0, **canvas.GUIDE)
+    marks = {"Allowed for": table.attrs["allowed"], "Tipping point": table.attrs["tipping_point"]}
+    for turn, (label, unread) in enumerate(marks.items(), 1):
+        if 0 < unread <= table.index[-1]:
+            ax.axvline(unread, label=f"{label}: {unread:.2f}", color=canvas.COLOURS[turn], linestyle="--")
+    if ratio:
+        canvas.log_scale(ax, "y")
+    what = table.columns[0].replace("_", " ").capitalize()
+    ax.set_xlabel("Confounding missed, as a multiple of that removed")
+    ax.set_ylabel(canvas.text(f"{what} for {name} ({canvas.level(alpha)} interval)"))
+    canvas.legend(ax)
+    return ax
