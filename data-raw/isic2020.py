@@ -1,7 +1,7 @@
 """Prepare ISIC 2020 for the vignettes: python data-raw/isic2020.py DOWNLOAD DATA
 
-Get ISIC_2020_Training_GroundTruth.csv, and if you want them the training JPEGs, from
-https://doi.org/10.34970/2020-ds01 and unpack them into DOWNLOAD. Licence: CC BY-NC 4.0.
+Get ISIC_2020_Training_GroundTruth.csv, ISIC_2020_Training_Duplicates.csv and, if you want them, the training
+JPEGs from https://doi.org/10.34970/2020-ds01 and unpack them into DOWNLOAD. Licence: CC BY-NC 4.0.
 Cite Rotemberg et al., Scientific Data 8, 34 (2021).
 """
 

@@ -10,6 +10,11 @@ from semireg.errors import SemiregError, listing
 from semireg.util.notices import warn
 
 
+def files_in(folder: Path) -> dict[str, Path]:
+    """By their names in lower case."""
+    return {path.name.lower(): path for path in sorted(folder.iterdir()) if path.is_file()}
+
+
 def find_table(folder: str | os.PathLike[str], names: Sequence[str]) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise SemiregError(f"folder must be a path, not a {type(folder).__name__}.")
@@ -18,7 +23,7 @@ def find_table(folder: str | os.PathLike[str], names: Sequence[str]) -> Path:
         return place
     if not place.is_dir():
         raise SemiregError(f"The folder {place} does not exist. Pass the one that holds {names[0]}.")
-    files = {path.name.lower(): path for path in sorted(place.iterdir()) if path.is_file()}
+    files = files_in(place)
     for name in names:
         if name.lower() in files:
             return files[name.lower()]

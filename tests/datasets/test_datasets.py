@@ -224,3 +224,14 @@ def test_the_published_tables(shared_data):
     assert data.image.tolist() == [str(shared_data / "ham10000" / name) for name in table.image]
     same = ["lesion_id", "age", "sex", "site", "diagnosis", "confirmed_by", "malignant", "melanoma"]
     pd.testing.assert_frame_equal(data[same], table[same])
+
+
+def test_the_copies_of_a_picture_stay_together(tmp_path):
+    assert "lesion_id" not in isic(tmp_path)
+    listed = tmp_path / "ISIC_2020_Training_Duplicates.csv"
+    listed.write_text("image_name_1,image_name_2\nISIC_02,ISIC_03\nISIC_01,ISIC_77\n")
+    data = isic(tmp_path)
+    assert data.lesion_id.tolist() == ["ISIC_02", "ISIC_01", "ISIC_02"]
+    assert data.patient_id.tolist() == ["IP_1", "IP_2", "IP_1"]
+    listed.write_text("image_name_1,image_name_2\nISIC_02,ISIC_03\nISIC_01,ISIC_03\n")
+    assert isic(tmp_path)[["lesion_id", "patient_id"]].nunique().tolist() == [1, 1]
