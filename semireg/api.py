@@ -59,7 +59,8 @@ def fit(
         data: A pandas or polars frame, or a dict of columns. It is never modified.
         method: ``"tmvi"``, ``"gauss_vi"``, ``"evidence_ard"``, ``"mcmc"`` or ``"mle"``, or a settings
             object such as ``TMVI(meanfield=True)``.
-        family: ``"bernoulli"``, ``"ordinal"``, ``"gaussian"``, ``"poisson"`` or ``"negbinomial"``.
+        family: ``"bernoulli"`` (or ``"binomial"``), ``"ordinal"``, ``"gaussian"``, ``"poisson"`` or
+            ``"negbinomial"``.
         event: The value of a binary outcome that is modelled, where that is not evident.
         prior: A ``Normal`` for every linear coefficient, in the units of the columns as typed, or a
             dict from coefficient or term name to ``Normal``. The default is weakly informative.

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 from numbers import Integral, Real
 
+_MOST_CHOICES = 40
+
 
 class SemiregError(ValueError):
     """A mistake in the formula, the data or the options."""
@@ -40,7 +42,8 @@ def suggestion(name: object, known: Iterable[object]) -> str:
 
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise SemiregError(f"{what} cannot be {value!r}. {suggestion(value, choices)}")
+        advice = f"{nearest(value, choices)} Choose from: {listing(choices, _MOST_CHOICES)}."
+        raise SemiregError(f"{what} cannot be {value!r}. {advice.strip()}")
 
 
 def check_count(what: str, value: object, least: int, most: int) -> None:

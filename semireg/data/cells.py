@@ -1,15 +1,12 @@
 """Read a column's cells as numbers, levels or images, whatever type holds them."""
 
-from decimal import Decimal
-from numbers import Real
-
 import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
 from semireg.data import checks
-from semireg.data.floats import as_floats
-from semireg.data.labels import NUMBER, are_booleans, label, number, numbers_of
+from semireg.data.floats import as_floats, without_noise
+from semireg.data.labels import NUMBER, are_booleans, is_number, label, number, numbers_of
 from semireg.data.source import objects
 from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError
@@ -44,11 +41,13 @@ def to_levels(name: str, column: pd.Series) -> Levels:
 
 def _labels(cells: pd.Index | ExtensionArray) -> list[str]:
     """Text stays as it is spelt, unless the column also holds the number that it spells."""
-    distinct = list(as_floats(pd.array(cells)) if cells.dtype.kind == "f" else cells.tolist())
+    if cells.dtype.kind == "f":
+        return [label(value) for value in without_noise(as_floats(pd.array(cells)))]
+    distinct = cells.tolist()
     labels = [label(cell) for cell in distinct]
     if cells.dtype.kind != "O":
         return labels
-    numbers = {number(label(cell)) for cell in distinct if _is_number(cell)}
+    numbers = {number(label(cell)) for cell in distinct if is_number(cell)}
     if not numbers:
         return labels
     labels = [{"True": "1", "False": "0"}.get(text, text) for text in labels]
@@ -56,10 +55,6 @@ def _labels(cells: pd.Index | ExtensionArray) -> list[str]:
         label(number(text)) if number(text) in numbers and len(text) <= _EXACT_DIGITS else text
         for text in labels
     ]
-
-
-def _is_number(cell: object) -> bool:
-    return not isinstance(cell, str | bool) and isinstance(cell, Real | Decimal)
 
 
 def to_numbers(name: str, column: pd.Series) -> Array:
@@ -101,6 +96,8 @@ def to_values(name: str, column: pd.Series, *, any_text: bool = False) -> Values
         return to_numbers(name, column)
     levels = to_levels(name, column).in_use()
     if isinstance(column.dtype, pd.CategoricalDtype):
+        if not any_text:
+            checks.refuse_labelled_numbers(name, column.dtype, levels)
         return levels
     if not np.isnan(numbers_of(levels.names)).any():
         return levels_to_numbers(name, levels, column.index)

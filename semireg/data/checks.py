@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from itertools import compress
 
 import numpy as np
 import pandas as pd
 
 from semireg.data.floats import LARGEST
-from semireg.data.labels import folded, numbers_of
+from semireg.data.labels import folded, is_number, label, number, numbers_of
 from semireg.data.table import Levels, which_rows
 from semireg.errors import SemiregError, listing
 from semireg.util.arrays import Array
@@ -24,6 +25,7 @@ _DATE = re.compile(
 )
 _TIMES = ("datetime64", "datetime", "date", "timedelta64", "timedelta", "time", "period")
 _MOST_CATEGORIES = 10  # more numbers than this are measurements
+_LONGEST_SCALE = 12  # points of a rating scale, or months
 
 
 def refuse_infinite(name: str, values: Array, index: pd.Index) -> None:
@@ -70,6 +72,27 @@ def refuse_mistyped_numbers(name: str, levels: Levels, index: pd.Index) -> None:
         raise SemiregError(f"{text_among_numbers(name, levels, index)} For categories, write C({name}).")
 
 
+def refuse_labelled_numbers(name: str, dtype: pd.CategoricalDtype, levels: Levels) -> None:
+    """``read_stata`` and ``read_spss`` make a Categorical of any numbers that have a value label.
+
+    They do so for 999=Unknown, even if no row has it. Stata's are ordered, and SPSS's hold floats.
+    """
+    cells = dtype.categories.tolist()
+    texts = [text for text in map(label, cells) if text and np.isnan(number(text))]
+    numbers = np.count_nonzero(~np.isnan(numbers_of(levels.names)))
+    remedy = f"convert it with pd.to_numeric. For categories, write C({name})."
+    if texts and (sum(map(is_number, cells)) > 1 or numbers > max(_MOST_CATEGORIES, len(texts))):
+        raise SemiregError(
+            f"column {name!r} holds numbers with the label {listing(map(repr, texts))} among them. "
+            f"Set each label to missing or to the number that it stands for, and {remedy}"
+        )
+    if numbers > _LONGEST_SCALE and not texts and (dtype.ordered or dtype.categories.dtype.kind == "f"):
+        raise SemiregError(
+            f"column {name!r} is a Categorical of {numbers:,} numbers ({listing(levels.names, 3)}), as a "
+            f"measurement with value labels is when read from Stata or SPSS. For a measurement, {remedy}"
+        )
+
+
 def text_among_numbers(name: str, levels: Levels, index: pd.Index) -> str:
     """A message that shows the cells that are not numbers, and their likely cause."""
     is_text = np.isnan(numbers_of(levels.names))
@@ -87,10 +110,10 @@ def text_among_numbers(name: str, levels: Levels, index: pd.Index) -> str:
     return f"column {name!r} should hold numbers but has the text {found}. {cause}"
 
 
-def refuse_case_variants(name: str, levels: Levels, remedy: str) -> None:
+def refuse_case_variants(name: str, names: Iterable[str], remedy: str) -> None:
     """`Male` beside `male` is probably a typing error, but `AA` beside `Aa` is not, so the user must say."""
     spellings = defaultdict(list)
-    for text in levels.names:
+    for text in names:
         spellings[folded(text)].append(repr(text))
     clashes = [" and ".join(found) for found in spellings.values() if len(found) > 1]
     if clashes:

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from semireg.data.floats import is_sas_zero
 from semireg.util.arrays import Array
 
 NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity)", re.ASCII | re.IGNORECASE)
@@ -27,6 +28,7 @@ def label(cell: object) -> str:
         return str(int(cell))
     if isinstance(cell, Real | Decimal):
         value = float(str(cell)) if isinstance(cell, np.floating) else float(cell)
+        value = 0.0 if is_sas_zero(value) else value
         cell = int(value) if value.is_integer() and abs(value) < _LONGEST_WHOLE else value
     text = unicodedata.normalize("NFC", str(cell)).translate(_INVISIBLE).strip()
     return "" if text in _PRINTED_MISSING else text
@@ -35,11 +37,16 @@ def label(cell: object) -> str:
 def number(name: str) -> float:
     """The number that a level's name spells, or NaN."""
     text = name.replace("\N{MINUS SIGN}", "-")
-    return float(text) if NUMBER.fullmatch(text) else np.nan
+    value = float(text) if NUMBER.fullmatch(text) else np.nan
+    return 0.0 if is_sas_zero(value) else value
 
 
 def numbers_of(names: Iterable[str]) -> Array:
     return np.array([number(name) for name in names], float)
+
+
+def is_number(cell: object) -> bool:
+    return not isinstance(cell, str | bool) and isinstance(cell, Real | Decimal)
 
 
 def are_booleans(names: Iterable[str]) -> bool:

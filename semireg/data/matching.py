@@ -3,7 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from semireg.data.labels import number
+from semireg.data.floats import nearest_but_for_noise
+from semireg.data.labels import number, numbers_of
 from semireg.data.table import Levels, which_rows
 from semireg.errors import SemiregError, listing, nearest
 from semireg.util.arrays import Array
@@ -34,7 +35,11 @@ def conform(
     name: str, levels: Levels, known: tuple[str, ...], index: pd.Index, excused: Array | bool = False
 ) -> Levels:
     """Recode ``levels`` to the ``known`` ones; any other is an error, or missing in ``excused`` rows."""
-    result = levels.recode(match(levels, known), known)
+    places = np.array(match(levels, known), int)
+    if (places < 0).any() and np.isfinite(known_values := numbers_of(known)).all():
+        for code in np.flatnonzero(places < 0):
+            places[code] = nearest_but_for_noise(number(levels.names[code]), known_values)
+    result = levels.recode(places, known)
     unseen = (result.codes < 0) & (levels.codes >= 0) & np.logical_not(excused)
     if unseen.any():
         names = levels[unseen].in_use().names

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from semireg.data import cells, checks
+from semireg.data.markers import refuse_markers
 from semireg.data.matching import conform
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table, Values, is_missing
@@ -99,6 +100,7 @@ def _read(name: str, column: pd.Series, role: str) -> Values:
     else:
         values = cells.to_values(name, column, any_text=role == "response")
     if isinstance(values, Levels) and role in ("value", "discrete", "group"):
-        remedy = "number them" if role == "group" else f"write C({name})"
-        checks.refuse_case_variants(name, values, remedy)
+        remedy = "number the groups, as with pd.factorize" if role == "group" else f"write C({name})"
+        checks.refuse_case_variants(name, values.names, remedy)
+        refuse_markers(name, values, column.index, remedy)
     return values

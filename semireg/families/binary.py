@@ -5,7 +5,8 @@ from typing import Self
 import numpy as np
 
 from semireg.data.cells import levels_in
-from semireg.data.labels import label, number, numbers_of
+from semireg.data.labels import folded, label, number, numbers_of
+from semireg.data.markers import refuse_markers
 from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing
 from semireg.families.base import Family
@@ -14,11 +15,14 @@ from semireg.families.response import Response
 from semireg.util.arrays import Array
 
 _WORDS = {"yes": "1", "true": "1", "no": "0", "false": "0"}
+_INITIALS = {"y": "1", "n": "0"}  # they join their words, but could stand for others, so decide no event
 
 
 def _meaning(name: str) -> str:
-    """One spelling for 1, 1.0, True and yes, and one for their opposites."""
-    return _WORDS.get(name.lower(), name if np.isnan(number(name)) else label(number(name)))
+    """One spelling for 1, 1.0, True and yes, one for their opposites, and one for any word's letter cases."""
+    if not np.isnan(number(name)):
+        return label(number(name))
+    return (_WORDS | _INITIALS).get(folded(name), folded(name))
 
 
 class Binary(Family):
@@ -34,36 +38,34 @@ class Binary(Family):
     @classmethod
     def learn(cls, table: Table, column: str, event: object) -> Self:
         levels = levels_in(table, column)
-        names = {_meaning(name): name for name in levels.names}
-        if len(names) != 2:
-            raise _not_two(column, levels, len(names))
-        if event is not None:
-            chosen = _meaning(label(event))
-            if label(event).lower() in _WORDS and not np.isnan(numbers_of(levels.names)).any():
-                chosen = chosen if set(names) == {"0", "1"} else ""  # in 1/2, nothing says that 1 is yes
-        elif set(names) == {"0", "1"} and not levels.ordered:
-            chosen = "1"
-        else:
-            chosen = _meaning(levels.names[-1]) if levels.ordered else ""
-        if chosen not in names:
+        refuse_markers(column, levels, table.index, "rename it")
+        classes = {_meaning(name): name for name in levels.names}
+        if len(classes) == 1 and len(levels.names) == 2 and not classes.keys() & {"0", "1"}:
+            classes = {name: name for name in levels.names}  # genotypes, such as AA and Aa
+        if len(classes) != 2:
+            raise _not_two(column, levels, len(classes))
+        chosen = _evident_event(levels.names) if event is None else _named_event(label(event), levels.names)
+        if chosen is None:
+            first, second = classes.values()
             problem = "Say which is modelled" if event is None else f"event={event!r} is neither; name one"
             raise SemiregError(
-                f"the outcome {column!r} has the values {levels.tally()}. {problem}, "
-                f"as in event={levels.names[-1]!r}."
+                f"the outcome {column!r} has the values {levels.tally()}. {problem}: "
+                f"event={first!r} or event={second!r}."
             )
-        modelled = names.pop(chosen)
-        (other,) = names.values()
-        return cls(other, modelled)
+        del classes[chosen if chosen in classes else _meaning(chosen)]
+        (other,) = classes.values()
+        return cls(other, chosen)
 
     def encode(self, table: Table, column: str) -> Response:
         levels = levels_in(table, column)
-        codes = {_meaning(self.other): 0.0, _meaning(self.event): 1.0}
-        if unknown := [repr(name) for name in levels.names if _meaning(name) not in codes]:
+        key = _meaning if _meaning(self.other) != _meaning(self.event) else str
+        codes = {key(self.other): 0.0, key(self.event): 1.0}
+        if unknown := [repr(name) for name in levels.names if key(name) not in codes]:
             raise SemiregError(
                 f"the outcome {column!r} has the value {listing(unknown)}, but the model was fitted on "
                 f"{self.other!r} and {self.event!r}. Recode it."
             )
-        return Response.of(np.array([codes[_meaning(name)] for name in levels.names])[levels.codes])
+        return Response.of(np.array([codes[key(name)] for name in levels.names])[levels.codes])
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -76,16 +78,35 @@ class Binary(Family):
         return f"event {column} = {self.event}"
 
 
+def _evident_event(names: tuple[str, ...]) -> str | None:
+    """Known words decide, and an order never does: Stata's 1=Yes, 2=No puts No last."""
+    if set(map(_meaning, names)) != {"0", "1"} or all(folded(name) in _INITIALS for name in names):
+        return None
+    return next(name for name in reversed(names) if _meaning(name) == "1")
+
+
+def _named_event(event: str, names: tuple[str, ...]) -> str | None:
+    """The class spelt as ``event``, or else the same number or the same one of yes and no."""
+    if event in names:
+        return event
+    if np.isnan(number(event)) and _meaning(event) not in ("0", "1"):
+        return None
+    is_numeric = not np.isnan(numbers_of(names)).any()
+    if np.isnan(number(event)) and is_numeric and set(map(_meaning, names)) != {"0", "1"}:
+        return None  # in 1/2, nothing says that 1 is yes
+    return next((name for name in names if _meaning(name) == _meaning(event)), None)
+
+
 def _not_two(column: str, levels: Levels, count: int) -> SemiregError:
     if count < 2:
         return SemiregError(
             f"the outcome {column!r} has only one class in the rows used: {levels.tally()}. Both are needed."
         )
-    if np.isnan([number(name) for name in levels.names]).any():
+    if np.isnan(numbers_of(levels.names)).any():
         advice = "Recode it to two, or pass family='ordinal' for ordered classes."
     else:
         advice = "Recode it to two, or pass family='ordinal', 'gaussian', 'poisson' or 'negbinomial'."
     return SemiregError(
-        f"the outcome {column!r} has {count} values, but family='bernoulli' needs two: "
+        f"the outcome {column!r} has {count} values, but a binary outcome needs two: "
         f"{levels.tally()}. {advice}"
     )

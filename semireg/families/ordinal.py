@@ -12,7 +12,8 @@ import numpy as np
 from scipy.special import logit
 
 from semireg.data.cells import levels_in
-from semireg.data.labels import numbers_of
+from semireg.data.labels import folded, numbers_of
+from semireg.data.markers import refuse_markers, refuse_missing_codes, refuse_unranked
 from semireg.data.matching import conform
 from semireg.data.table import Table
 from semireg.errors import SemiregError
@@ -55,6 +56,7 @@ class Ordinal(Family, tag="family.ordinal"):
     def learn(cls, table: Table, column: str, event: object) -> Self:
         refuse_event(cls.name, event)
         levels = levels_in(table, column)
+        refuse_markers(column, levels, table.index, "rename it")
         numeric = not np.isnan(values := numbers_of(levels.names)).any()
         rising = (numeric and (np.diff(values) > 0).all()) or levels.names == ("False", "True")
         if not 2 <= len(levels.names) <= MAX_CLASSES:
@@ -66,6 +68,15 @@ class Ordinal(Family, tag="family.ordinal"):
             raise SemiregError(
                 f"the classes of the outcome {column!r} have no order: {levels.tally()}. List them from "
                 "lowest to highest in pd.Categorical(values, categories=[...], ordered=True)."
+            )
+        if levels.ordered:
+            refuse_unranked(f"the outcome {column!r}", levels.names)
+        elif numeric:
+            refuse_missing_codes(f"the outcome {column!r}", levels.names)
+        if tuple(map(folded, levels.names)) in (("yes", "no"), ("true", "false")):
+            raise SemiregError(
+                f"the outcome {column!r} ranks {levels.names[1]!r} above {levels.names[0]!r}, which "
+                "would invert every odds ratio. Pass family='bernoulli'."
             )
         return cls(levels.names, numeric)
 

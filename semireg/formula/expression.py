@@ -19,7 +19,12 @@ from semireg.data.labels import BOOLEANS
 from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError
 from semireg.formula import functions
-from semireg.formula.categories import category_operand, levels_of
+from semireg.formula.categories import (
+    category_operand,
+    levels_of,
+    refuse_absent_levels,
+    refuse_overlooked_levels,
+)
 from semireg.formula.freezing import Freezer
 from semireg.formula.interpreter import Interpreter, undefined
 from semireg.formula.operators import OPERATORS, Value
@@ -87,7 +92,10 @@ class Expression(Record, tag="expression"):
     def first_field(self) -> int | None:
         """The number in the name of a basis's first column, as in formulaic; None if it is no basis."""
         match self.tree:
-            case ast.Call(func=ast.Name(id="bs" | "cr" | "cs" | "cc" | "_polynomial"), keywords=options):
+            case ast.Call(
+                func=ast.Name(id="bs" | "cr" | "cs" | "cc" | "_polynomial" | "_natural_spline"),
+                keywords=options,
+            ):
                 return 0 if "include_intercept=True" in map(ast.unparse, options) else 1
         return None
 
@@ -95,6 +103,8 @@ class Expression(Record, tag="expression"):
         """Replace all that depends on the whole table, such as a mean or knots, with its value."""
         if self.column is not None:
             return self
+        refuse_absent_levels(self.label, self.tree, table)
+        refuse_overlooked_levels(self.tree, table)
         with self._interpreter(table) as interpreter:
             tree = Freezer(interpreter).visit(parse(self.source))
         called = {dotted(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}

@@ -11,13 +11,24 @@ import numpy as np
 import pandas as pd
 
 from semireg.errors import SemiregError, suggestion
-from semireg.formula import functions
+from semireg.formula import functions, r_syntax
 from semireg.formula.call import Call, Signature
+from semireg.formula.categories import comparison
 from semireg.formula.expression import Expression
 from semireg.formula.interpreter import unsupported
 from semireg.formula.operators import Value
-from semireg.formula.snapshot import snapshot
-from semireg.formula.syntax import NAME, STRING, dotted, literal, map_children, parse
+from semireg.formula.snapshot import imported, snapshot
+from semireg.formula.syntax import (
+    NAME,
+    STRING,
+    dotted,
+    is_too_deep,
+    literal,
+    map_children,
+    parse,
+    parse_any_depth,
+    within_depth,
+)
 from semireg.util.records import UserObject
 
 _TOKEN = re.compile(
@@ -39,6 +50,15 @@ class Contrasts:
     name: str
     arguments: tuple[Value, ...] = ()
     options: dict[str, Value] = field(default_factory=dict)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether levels are compared with a reference that the formula does not name."""
+        return self.name == "treatment" and not self.arguments and not self.options
+
+    @property
+    def follow_order(self) -> bool:
+        return self.name in ("poly", "diff")
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,7 @@ class Reader:
         self.scope = scope
         self.terms = terms
         self._aliases: dict[str, tuple[str, str]] = {}  # identifier: (column, as typed)
+        self._compared: set[ast.expr] = set()  # where C() may stand inside a factor, as in C(x) == 'a'
 
     def check_column(self, name: str) -> str:
         if name not in self.columns:
@@ -76,13 +97,20 @@ class Reader:
     def read(self, text: str) -> Factor | Call:
         if re.fullmatch(rf"{NAME}|`[^`]*`", text):
             return column_factor(self.check_column(text.strip("`")))
-        plain = _TOKEN.sub(self._alias, text)
+        aliased = _TOKEN.sub(self._alias, text)
+        plain = r_syntax.as_python(aliased)
         signature = self.terms.get(plain.partition("(")[0].strip())
         try:
-            tree = parse(_DOT.sub("...", plain) if signature and signature.takes_dot else plain)
+            tree = parse_any_depth(_DOT.sub("...", plain) if signature and signature.takes_dot else plain)
         except SemiregError as error:
             raise SemiregError(self._restore(str(error))) from error
-        label = self._label(tree)
+        # A term that had to be rewritten is named as it was typed.
+        label = text if plain != aliased or is_too_deep(tree) else self._label(tree)
+        translator = r_syntax.Translator(
+            label, self.scope.__contains__, lambda name: callable(self._find(name))
+        )
+        tree = within_depth(translator.visit(within_depth(tree, text)), text)
+        self._compared = {found.operand for found in filter(None, map(comparison, ast.walk(tree)))}
         if isinstance(tree, ast.Call) and (name := dotted(tree.func)) in (*self.terms, "C"):
             return self._categorical(tree, label) if name == "C" else self._call(str(name), tree, label)
         return Factor(self._expression(tree, label))
@@ -167,7 +195,9 @@ class Reader:
         if name := dotted(node):
             name = self._restore(name)
             value = self._variable(name, label)
-            return UserObject(name, value) if callable(value) else value
+            if callable(value):
+                return UserObject(name, value)
+            return dict(value) if isinstance(value, Mapping) else value
         try:
             if isinstance(node, ast.Subscript):
                 return self._option(node.value, label)[self._option(node.slice, label)]
@@ -177,13 +207,20 @@ class Reader:
                 f"in {label}, give {self._label(node)} as a plain value or as the name of a variable."
             ) from error
 
+    def _find(self, name: str) -> Value:
+        """The caller's variable, or None."""
+        try:
+            return imported(self.scope.get(name))
+        except ImportError as error:
+            raise SemiregError(f"the formula uses {name!r}, whose lazy import failed: {error}") from error
+
     def _variable(self, name: str, label: str) -> Value:
         first, *rest = name.split(".")
         if first not in self.scope or any(part.startswith("_") for part in rest):
             raise SemiregError(
                 f"{name!r} in {label} is neither a column nor a variable. {suggestion(name, self.columns)}"
             )
-        value = self.scope[first]
+        value = self._find(first)
         for part in rest:
             if not hasattr(value, part):
                 raise SemiregError(f"{name!r} in {label} does not exist.")
@@ -217,6 +254,8 @@ class Reader:
                 return self._constant(path, label)
             case ast.Subscript(value=base) if (path := dotted(base)) and path not in self._aliases:
                 return self._literal(self._option(node, label), self._label(node), label)
+            case ast.Call(func=ast.Name(id="C"), args=[inner], keywords=[]) if node in self._compared:
+                return ast.Call(node.func, [self._resolve(inner, label, user_functions)])
             case ast.JoinedStr() | ast.Lambda() | ast.comprehension():
                 raise unsupported(label)
             case ast.Call(func=callee):
@@ -254,7 +293,7 @@ class Reader:
         if name in (*self.terms, "C"):
             raise SemiregError(f"{name}() cannot stand inside {label}. Make it a term of its own.")
         first, _, rest = name.partition(".")
-        owner = self.scope.get(first)
+        owner = self._find(first)
         if rest and isinstance(owner, types.ModuleType) and owner in _MODULES:
             name = f"{_MODULES[owner]}.{rest}"
         if name in functions.KNOWN and not name.startswith("_") and (rest or not callable(owner)):

@@ -4,7 +4,8 @@ import ast
 
 import numpy as np
 
-from semireg.formula import categories, functions
+from semireg.formula import functions
+from semireg.formula.categories import compare_by_rank
 from semireg.formula.interpreter import Interpreter, undefined
 from semireg.formula.operators import floats
 from semireg.formula.syntax import column_name, columns_in, literal, parse
@@ -19,14 +20,12 @@ class Freezer(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        categories.refuse_misspelt_levels(self.label, node, self.table)
-        return categories.compare_by_rank(node, self.table)
+        return compare_by_rank(node, self.table)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         if column_name(node) is not None:
             return node
         self.generic_visit(node)
-        categories.refuse_misspelt_levels(self.label, node, self.table)
         if not columns_in(node):
             return literal(self.interpreter.value(node))
         name, nodes = self.interpreter.callee(node)

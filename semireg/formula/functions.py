@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from semireg.errors import SemiregError, check_count, nearest
-from semireg.formula import splines, transforms
+from semireg.formula import r_syntax, splines, transforms
 from semireg.formula.operators import Value, floats, is_in, level_names, recode, single
 from semireg.formula.syntax import MAX_ITEMS
 from semireg.formula.transforms import Frozen
@@ -24,6 +24,10 @@ def _ufunc(function: np.ufunc, *arguments: Value) -> Value:
     if len(arguments) != function.nin:  # one more would be taken as the output
         raise ValueError(f"np.{function.__name__} takes {function.nin} argument(s)")
     return function(*map(floats, arguments))
+
+
+def _log(x: Value, base: Value = None) -> Array:
+    return np.log(floats(x)) if base is None else np.log(floats(x)) / np.log(floats(base))
 
 
 def _clip(
@@ -65,13 +69,11 @@ ROWWISE: dict[str, Callable[..., Value]] = {
         # Rows with missing values never reach an expression, so a test for them would mislead.
         if name not in ("isnan", "isfinite", "isnat") and not name.startswith("_")
     },
-    **{
-        name: partial(_ufunc, getattr(np, name))
-        for name in ("log", "log2", "log10", "exp", "exp2", "sqrt", "abs")
-    },
+    **{name: partial(_ufunc, getattr(np, name)) for name in ("log2", "log10", "exp", "exp2", "sqrt", "abs")},
     **{name: partial(splines.spline, name) for name in ("bs", "cr", "cs", "cc")},
     "I": lambda x: x,
     "C": lambda x: pd.Categorical(single(x)),
+    "log": _log,
     "exp10": lambda x: 10 ** floats(x),
     "np.where": lambda test, yes, no: np.where(single(test), single(yes), single(no)),
     "np.clip": _clip,
@@ -94,6 +96,7 @@ ROWWISE: dict[str, Callable[..., Value]] = {
     ".map": recode,
     ".pow": partial(_ufunc, np.power),
     ".round": _round,
+    "_natural_spline": splines.natural_spline,
     "_rescale": transforms.rescale,
     "_powers": transforms.powers,
     "_polynomial": transforms.polynomial,
@@ -119,6 +122,8 @@ AGGREGATES: dict[str, Callable[..., Value]] = {
 
 LEARNERS: dict[str, Callable[..., Frozen]] = {
     **{name: partial(splines.learn_spline, name) for name in ("bs", "cr", "cs", "cc")},
+    "ns": splines.learn_natural_spline,
+    "rcs": splines.learn_restricted_spline,
     "center": lambda x: transforms.learn_scale(x, scale=False),
     "scale": transforms.learn_scale,
     "standardize": lambda x, center=True, rescale=True, ddof=0: transforms.learn_scale(
@@ -144,6 +149,8 @@ def unknown(name: str, terms: Iterable[str] = ()) -> SemiregError:
         advice = "A row's value would depend on the other rows. Compute the column first."
     elif name.rpartition(".")[2] in ("isna", "isnull", "notna", "notnull", "isnan", "fillna"):
         advice = "Missing values never reach a formula. Compute the column first, or pass missing='impute'."
+    elif name in r_syntax.OTHER_FUNCTIONS:
+        advice = r_syntax.OTHER_FUNCTIONS[name]
     else:
         advice = f"{nearest(name, public)} Compute the column first, or call a function of your own.".strip()
     return SemiregError(f"formulas have no function {name[:100]}(). {advice}")

@@ -114,7 +114,7 @@ def undefined(label: str, table: Table, bad: Array) -> SemiregError:
 def unsupported(label: str) -> SemiregError:
     return SemiregError(
         f"{label} uses Python that formulas do not have. They have arithmetic, single comparisons, "
-        "& | ~ and function calls. Compute the rest as a column first."
+        "function calls, and conditions in brackets, as in (a > 1) & ~(b == 2). Compute the rest as a column."
     )
 
 

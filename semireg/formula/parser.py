@@ -9,6 +9,7 @@ from semireg.formula.call import Call, Signature
 from semireg.formula.expansion import MAX_TERMS, Product, expand
 from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor, Reader, column_factor
+from semireg.formula.r_syntax import refuse_untranslated
 from semireg.formula.scanner import Token, refuse_bare_names, scan
 from semireg.formula.syntax import MAX_LENGTH
 
@@ -59,6 +60,7 @@ def read_formula(
     if len(text) > MAX_LENGTH:
         raise SemiregError(f"the formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
     refuse_bare_names(text, columns)
+    refuse_untranslated(text)
     reader = Reader(columns, scope, signatures)
     tokens = list(scan(text, reader))
     if tokens.count("~") != 1 or tokens.index("~") != 1 or not isinstance(tokens[0], Factor):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from semireg.errors import SemiregError
+from semireg.formula import r_syntax
 from semireg.formula.call import RANDOM, Call
 from semireg.formula.factors import Factor, Reader, column_factor
 from semireg.formula.syntax import NAME, STRING
@@ -12,10 +13,12 @@ type Token = str | Factor | Call
 
 MAX_ORDER = 8
 
-_GROUP = rf"(?:{NAME}|`[^`]*`)"
+_COLUMN = rf"(?:{NAME}|`[^`]*`)"
+_GROUP = rf"(?:{r_syntax.FACTOR}\s*\(\s*{_COLUMN}\s*\)|{_COLUMN})"
 _TOKEN = re.compile(
-    rf"\s+|(?P<random>\(\s*1\s*\|\s*(?P<groups>{_GROUP}(?:\s*[:/]\s*{_GROUP})*)\s*\))|(?P<call>{NAME}\s*\(|\{{)"
-    rf"|(?P<name>{_GROUP})|(?P<operator>\*\*|%in%|\d+(?![\w.])|[-+*/:^().~])"
+    rf"\s+|{r_syntax.PACKAGE}|(?P<random>\(\s*1\s*\|\s*(?P<groups>{_GROUP}(?:\s*[:/]\s*{_GROUP})*)\s*\))"
+    rf"|(?P<call>{NAME}\s*\(|\{{)|(?P<name>{_COLUMN})"
+    r"|(?P<operator>\*\*|%in%(?!\s*c\s*\()|\d+(?![\w.])|[-+*/:^().~])"
 )
 _METHOD = re.compile(rf"\.{NAME}\s*\(")
 _BRACKET = re.compile(rf"{STRING}|`[^`]*`|[(\[{{}}\])]")
@@ -59,6 +62,11 @@ def _unreadable(text: str, position: int) -> SemiregError:
         return SemiregError(
             "| stands only in a random intercept, written (1 | group). There are no random slopes."
         )
+    if text.startswith(("!", "%in%", "<", ">", "=="), position):
+        return SemiregError(
+            f"cannot read the formula from {text[position : position + 30]!r} on. "
+            "Put a condition in I(...), as in I(age > 50), I(!smoker) or I(site %in% c('arm', 'leg'))."
+        )
     return SemiregError(
         f"cannot read the formula from {text[position : position + 30]!r} on. "
         "Put a column name with spaces or symbols in backticks, and arithmetic in I(...)."
@@ -81,7 +89,7 @@ def _random_intercepts(groups: str, reader: Reader) -> Iterator[Token]:
     """``(1 | a/b)`` is ``(1 | a) + (1 | a:b)``, as in lme4."""
     names: list[str] = []
     yield "("
-    for name, joint in re.findall(rf"({_GROUP})\s*([:/]?)", groups):
+    for name, joint in re.findall(rf"(?:{r_syntax.FACTOR}\s*\(\s*)?({_COLUMN})[\s)]*([:/]?)", groups):
         names.append(reader.check_column(name.strip("`")))
         if len(names) > MAX_ORDER:
             raise SemiregError(f"a random intercept may combine up to {MAX_ORDER} columns.")

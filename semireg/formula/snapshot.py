@@ -3,8 +3,14 @@
 import copy
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
+
+
+def imported(value: object) -> object:
+    """What a ``lazy import`` stands for. A namespace holds a placeholder until Python code uses the name."""
+    return value.resolve() if isinstance(value, types.LazyImportType) else value
 
 
 def snapshot(function: object, copies: dict[int, types.FunctionType] | None = None) -> object:
@@ -16,6 +22,8 @@ def snapshot(function: object, copies: dict[int, types.FunctionType] | None = No
         return copies[id(function)]
 
     def kept(value: object) -> object:
+        with suppress(ImportError):  # the function may never reach that name
+            value = imported(value)
         if isinstance(value, types.FunctionType) and value.__globals__ is function.__globals__:
             return snapshot(value, copies)
         return copy.copy(value) if isinstance(value, list | dict | set | np.ndarray) else value

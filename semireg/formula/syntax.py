@@ -2,7 +2,7 @@
 
 import ast
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -10,8 +10,9 @@ import pandas as pd
 from semireg.errors import SemiregError
 
 MAX_LENGTH = 100_000
-MAX_DEPTH = 150  # a sum of questionnaire items is as deep as it is long
+MAX_DEPTH = 150
 MAX_ITEMS = 1_000
+_ASSOCIATIVE = (ast.Add, ast.Sub, ast.Mult, ast.BitAnd, ast.BitOr)
 
 # An unclosed string runs to the end, so that no search goes over the text twice.
 STRING = "|".join(rf"{quote}(?:[^{quote}\\]|\\.)*+{quote}?" for quote in "'\"")
@@ -19,21 +20,64 @@ NAME = r"[^\W\d][\w.]*"
 
 
 def parse(text: str) -> ast.expr:
+    return within_depth(parse_any_depth(text), text)
+
+
+def parse_any_depth(text: str) -> ast.expr:
     if len(text) > MAX_LENGTH:
         raise SemiregError(f"an expression is longer than the limit of {MAX_LENGTH:,} characters.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text.strip(), mode="eval").body
+            return ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise SemiregError(
             f"cannot read {text[:200]!r} in the formula. Put names with spaces or symbols in backticks."
         ) from error
+
+
+def is_too_deep(tree: ast.expr) -> bool:
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
         if not level:
-            return tree
-    raise SemiregError(f"{text[:60]!r} is nested deeper than the limit of {MAX_DEPTH} levels.")
+            return False
+    return True
+
+
+def within_depth(tree: ast.expr, text: str) -> ast.expr:
+    """Python nests a sum as deep as it is long, so a long one is regrouped as ``(a + b) + (c + d)``."""
+    if not is_too_deep(tree):
+        return tree
+    nodes: list[ast.AST] = [tree]
+    for node in nodes:  # recursion would overflow
+        if isinstance(node, ast.BinOp) and isinstance(node.op, _ASSOCIATIVE):
+            op, operands = _chain(node)
+            half = len(operands) // 2
+            node.left, node.op, node.right = _halved(op, operands[:half]), op, _halved(op, operands[half:])
+            nodes.extend(operands)
+        else:
+            nodes.extend(ast.iter_child_nodes(node))
+    if is_too_deep(tree):
+        raise SemiregError(f"{text[:60]!r} is nested deeper than the limit of {MAX_DEPTH} levels.")
+    return tree
+
+
+def _chain(last: ast.BinOp) -> tuple[ast.operator, list[ast.expr]]:
+    """``a + b - c`` as its one operator and its operands, ``a, b, -c``."""
+    is_sum = isinstance(last.op, ast.Add | ast.Sub)
+    node: ast.expr = last
+    operands = []
+    while isinstance(node, ast.BinOp) and isinstance(
+        node.op, (ast.Add, ast.Sub) if is_sum else type(last.op)
+    ):
+        operands.append(ast.UnaryOp(ast.USub(), node.right) if isinstance(node.op, ast.Sub) else node.right)
+        node = node.left
+    return ast.Add() if is_sum else last.op, [node, *reversed(operands)]
+
+
+def _halved(op: ast.operator, operands: list[ast.expr]) -> ast.expr:
+    half = len(operands) // 2
+    return ast.BinOp(_halved(op, operands[:half]), op, _halved(op, operands[half:])) if half else operands[0]
 
 
 def dotted(node: ast.AST) -> str | None:
@@ -81,7 +125,7 @@ def literal(value: object) -> ast.expr:
         return ast.Constant(value)
     if isinstance(value, list | tuple | range | set | frozenset) and len(value) <= MAX_ITEMS:
         return ast.List([literal(item) for item in value], ast.Load())
-    if isinstance(value, dict) and len(value) <= MAX_ITEMS:
+    if isinstance(value, Mapping) and len(value) <= MAX_ITEMS:
         return ast.Dict([literal(key) for key in value], [literal(item) for item in value.values()])
     raise SemiregError(
         f"a variable in a formula must be a number, text or a list of up to {MAX_ITEMS:,} of them, but one "

@@ -11,6 +11,7 @@ from semireg.data.source import Data, Source
 from semireg.data.table import Table
 from semireg.families import Family
 from semireg.families.response import Response
+from semireg.formula.categories import refuse_overlooked_levels
 from semireg.formula.expression import Expression
 from semireg.inference.layout import Layout
 from semireg.inference.posterior import Posterior
@@ -143,4 +144,5 @@ class Model(Record, tag="model"):
 
 
 def outcome_table(outcome: Expression, table: Table) -> Table:
+    refuse_overlooked_levels(outcome.tree, table)  # new data may spell the outcome otherwise
     return Table({outcome.label: outcome.evaluate(table)}, table.index)

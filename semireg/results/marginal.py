@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from semireg.data.markers import default_reference
 from semireg.data.rows import complete_rows
 from semireg.data.schema import Variable, read_new
 from semireg.data.source import Data
@@ -109,13 +110,13 @@ def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change
 
 
 def _reference(model: Model, variable: Variable) -> int:
-    """The level that the coefficients are measured from, or else the first."""
+    """The level that the coefficients are measured from, or else the default one."""
     for factor in (factor for item in model.linear.products for factor in item.factors):
         if factor.expression.columns == (variable.name,) and factor.coding is not None:
             base = [level for level, row in zip(factor.levels, factor.coding, strict=True) if not row.any()]
             if len(base) == 1 and base[0] in variable.levels:
                 return variable.levels.index(base[0])
-    return 0
+    return default_reference(variable.levels)
 
 
 def _around(variable: Variable, x: Array, widen: float) -> tuple[Array, Array]:

@@ -6,13 +6,14 @@ import numpy as np
 import pandas as pd
 
 from semireg.data import cells, labels
+from semireg.data.markers import default_reference
 from semireg.data.matching import conform, match
 from semireg.data.table import Levels, Table, Values
 from semireg.errors import SemiregError, listing
 from semireg.formula.expression import Expression
 from semireg.formula.factors import Contrasts, Factor
 from semireg.inference.regression import MAX_COLUMNS
-from semireg.terms.contrasts import contrast_matrix
+from semireg.terms.contrasts import check_order, contrast_matrix
 from semireg.util.arrays import Array
 from semireg.util.records import Record, has_shape, require
 
@@ -113,6 +114,12 @@ class Evaluated:
 
     def _categorical(self, reduced: bool) -> Coded:
         contrasts = self._options.get("contrasts", Contrasts("treatment"))
+        is_listed = "levels" in self._options
+        is_ordered = isinstance(self.values, Levels) and self.values.ordered
+        if contrasts.follow_order:
+            check_order(self.label, self.levels, is_listed or is_ordered)
+        elif contrasts.is_default and not is_listed:
+            contrasts = Contrasts("treatment", (self.levels[default_reference(self.levels, is_ordered)],))
         names, coding = contrast_matrix(self.label, contrasts, self.levels, reduced)
         return Coded(self.expression, names, self.levels, coding)
 

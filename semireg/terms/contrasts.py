@@ -3,7 +3,8 @@
 import numpy as np
 from formulaic.transforms import contrasts as formulaic_contrasts
 
-from semireg.data.labels import label
+from semireg.data.labels import are_booleans, label, numbers_of
+from semireg.data.markers import is_alphabetical, refuse_unranked
 from semireg.data.matching import match
 from semireg.data.table import Levels
 from semireg.errors import SemiregError, listing
@@ -11,6 +12,17 @@ from semireg.formula.factors import Contrasts
 from semireg.util.arrays import Array
 
 _LARGEST = 1e100  # leaves room for interactions and squares
+
+
+def check_order(factor: str, levels: tuple[str, ...], is_stated: bool) -> None:
+    """For contrasts that follow the levels' order, which must then be more than the alphabet's."""
+    is_text = np.isnan(numbers_of(levels)).any() and not are_booleans(levels)
+    if is_text and is_alphabetical(levels) and not is_stated:
+        raise SemiregError(
+            f"{factor} needs the order of its levels, but has only the alphabet's: {listing(levels, 20)}. "
+            "List them from lowest to highest, with levels=[...] or in an ordered pd.Categorical."
+        )
+    refuse_unranked(factor, levels)
 
 
 def contrast_matrix(

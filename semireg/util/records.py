@@ -1,10 +1,12 @@
 """Records: the frozen dataclasses that a saved model is made of."""
 
 from abc import ABC
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
+lazy import cloudpickle
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
@@ -50,6 +52,14 @@ class UserObject:
 
     name: str
     value: Any
+
+    def __reduce__(self) -> tuple[Callable[..., UserObject], tuple[str, bytes]]:
+        """Plain pickle finds a function by its name, which fails for a lambda or for a fit's own copy."""
+        return _unpickled, (self.name, cloudpickle.dumps(self.value))
+
+
+def _unpickled(name: str, value: bytes) -> UserObject:
+    return UserObject(name, cloudpickle.loads(value))
 
 
 def require(holds: object, what: str) -> None:

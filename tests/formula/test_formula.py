@@ -423,3 +423,21 @@ def test_a_long_ordinary_formula_is_within_the_limits():
     assert (
         len(fit("`marker 0` ~ " + " + ".join(f"`{name}`" for name in frame.columns[1:]), frame).params) == 301
     )
+
+
+@pytest.mark.parametrize("count", [160, 1_000])
+def test_a_long_sum_is_not_deep(count, tmp_path):
+    rng = np.random.default_rng(0)
+    items = pd.DataFrame(rng.integers(0, 5, (60, count))).add_prefix("q")
+    signs = np.append(1, rng.choice([1, -1], count - 1))
+    total = "q0" + "".join(f" {'+' if sign > 0 else '-'} q{i}" for i, sign in enumerate(signs) if i)
+    frame = items.assign(y=rng.normal(size=60), total=items @ signs)
+    found, expected = fit(f"y ~ I({total})", frame), fit("y ~ total", frame)
+    assert found.params[f"I({total})"] == pytest.approx(expected.params["total"])
+    found.save(tmp_path / "model")
+    np.testing.assert_allclose(semireg.load(tmp_path / "model").predict(frame), expected.predict(frame))
+
+
+def test_a_long_list_of_conditions_is_not_deep(data):
+    conditions = " | ".join(f"(age == {age})" for age in range(60, 260))
+    np.testing.assert_allclose(fit(f"y ~ I({conditions})", data).params, fit("y ~ I(age >= 60)", data).params)
