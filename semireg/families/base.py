@@ -131,6 +131,11 @@ class Family(Record):
         """The size of an ordinary effect on the link scale; it sets the scale of default priors."""
         return 1.0
 
+    @property
+    def aux_prior_power(self) -> float:
+        """The half-t prior of each positive parameter is multiplied by the parameter to this power."""
+        return 0.0
+
     def aux_start(self, response: Response, offset: Array) -> Array:
         """Rough values of the auxiliary parameters."""
         return np.zeros(self.n_aux)

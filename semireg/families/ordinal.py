@@ -153,6 +153,14 @@ class Ordinal(Family, tag="family.ordinal"):
     def null_intercept(self, response: Response, offset: Array) -> float:
         return float(-self._observed_cutpoints(response)[0] - response.average(offset))
 
+    @property
+    def aux_prior_power(self) -> float:
+        """For narrow gaps this is a Dirichlet prior on the classes, worth one row in all.
+
+        With a power of 0, each gap would add a row's worth of width, and stretch the coefficients with it.
+        """
+        return 1 / len(self.levels) - 1
+
     def aux_start(self, response: Response, offset: Array) -> Array:
         return np.log(np.diff(self._observed_cutpoints(response)))
 

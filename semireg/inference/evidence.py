@@ -4,7 +4,7 @@ import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.likelihood import QuadraticApproximation
-from semireg.inference.priors import SCALE_PRIOR, LogDensity, half_t, weight_prior, weight_prior_constant
+from semireg.inference.priors import LogDensity, half_t, scale_prior, weight_prior, weight_prior_constant
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array
 
@@ -51,7 +51,7 @@ class BlockPrior:
     def _scale_prior(self, point: Array) -> LogDensity:
         logs, effect_scale = point[self.layout.scales], self.regression.effect_scale
         if self.bayesian:
-            return half_t(logs, SCALE_PRIOR * effect_scale)
+            return scale_prior(self.regression, logs)
         barrier = _BARRIER * effect_scale * np.exp(-logs)
         return LogDensity(self.logdet_gradient * logs - barrier, self.logdet_gradient + barrier, barrier)
 

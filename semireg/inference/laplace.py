@@ -50,11 +50,15 @@ class Laplace:
         return sds
 
 
-def approximate(regression: Regression, bayesian: bool = False) -> Laplace:
-    """Fit the regression. With ``bayesian``, find the mode that samplers and flows start from."""
-    likelihood, prior = likelihood_of(regression), BlockPrior(regression, bayesian)
-    point, weights = _start(regression, likelihood, prior), regression.layout.weights
-    last: tuple[Array, QuadraticApproximation] | None = None
+def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace | None = None) -> Laplace:
+    """Fit the regression. With ``bayesian``, find the mode that samplers and flows start from.
+
+    The search goes on from an ``earlier`` fit of the same likelihood under another prior, if there is one.
+    """
+    prior, weights = BlockPrior(regression, bayesian), regression.layout.weights
+    likelihood = earlier.likelihood if earlier else likelihood_of(regression)
+    point = earlier.mode if earlier else _start(regression, likelihood, prior)
+    last = (earlier.mode, earlier.fit) if earlier else None
 
     def fit_at(point: Array) -> QuadraticApproximation:
         nonlocal last

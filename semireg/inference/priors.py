@@ -27,6 +27,13 @@ def half_t(log_value: Array, scale: Array | float) -> LogDensity:
     return LogDensity(value, 1 - 4 * share, 8 * share * (1 - share))
 
 
+def scale_prior(regression: Regression, logs: Array) -> LogDensity:
+    """The prior of the parameters after the weights: half-t, times each to the power ``scale_powers``."""
+    value, slope, curvature = half_t(logs, SCALE_PRIOR * regression.effect_scale)
+    powers = regression.scale_powers
+    return LogDensity(value + powers * logs, slope + powers, curvature)
+
+
 def weight_prior(regression: Regression, sds: Array) -> tuple[Array, Array]:
     """``root`` and ``target`` such that ``root @ w - target`` is standard normal, given each block's SD."""
     inverse = 1 / np.repeat(sds, [block.size for block in regression.blocks])

@@ -41,7 +41,8 @@ class Regression:
     family with one predictor; as a block of indicator columns they suit any.
 
     For the leading, linear, columns the blocks give the prior of ``prior_map @ w - prior_mean``. That lets a
-    prior be stated in the user's units.
+    prior be stated in the user's units. The prior of the family's log parameters is multiplied by
+    ``exp(aux_tilt @ aux)``.
     """
 
     family: Family
@@ -54,6 +55,7 @@ class Regression:
     start: Array  # linear weights that fit a constant
     effect_scale: float
     group: Array | None = None
+    aux_tilt: Array | float = 0.0
 
     @classmethod
     def empty(cls, family: Family, response: Response) -> Regression:
@@ -75,6 +77,13 @@ class Regression:
         """Rough values of the parameters after the weights."""
         start = self.family.aux_start(self.response, self.offset)
         return start if self.group is None else np.append(start, np.log(self.effect_scale))
+
+    @cached_property
+    def scale_powers(self) -> Array:
+        """The prior of each parameter after the weights is half-t, times the parameter to this power."""
+        powers = np.zeros(self.layout.size)
+        powers[self.layout.aux] = self.family.aux_prior_power + self.aux_tilt
+        return powers[self.layout.scales]
 
     @property
     def spans(self) -> list[slice]:

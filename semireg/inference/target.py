@@ -13,7 +13,7 @@ import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace
-from semireg.inference.priors import SCALE_PRIOR, half_t, weight_prior, weight_prior_constant
+from semireg.inference.priors import half_t, scale_prior, weight_prior, weight_prior_constant
 from semireg.inference.sampling import covariance_root
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.util.arrays import Array
@@ -117,12 +117,11 @@ class Target:
     """The log joint density of data and parameters, as a function of ``Coordinates``."""
 
     def __init__(self, laplace: Laplace, likelihood: SubsampledLikelihood, space: Coordinates) -> None:
-        regression = laplace.regression
+        regression = self.regression = laplace.regression
         self.likelihood, self.space, self.layout = likelihood, space, regression.layout
         fixed = np.array([np.inf if block.learnt else block.scale for block in regression.blocks])
         root, target = weight_prior(regression, fixed)
         self.root, self.target = root[root.any(1)], target[root.any(1)]
-        self.aux_scale = SCALE_PRIOR * regression.effect_scale
         self.constant = (
             weight_prior_constant(regression, fixed)
             + space.log_volume
@@ -137,7 +136,7 @@ class Target:
         value, by_theta = self.likelihood.evaluate(theta)
         error = theta[:, layout.weights] @ self.root.T - self.target
         by_aux, by_tau = (
-            half_t(theta[:, layout.scales], self.aux_scale).slope,
+            scale_prior(self.regression, theta[:, layout.scales]).slope,
             half_t(tau, space.log_sd_scale).slope,
         )
         by_theta = by_theta + np.hstack([-error @ self.root, by_aux])
@@ -162,7 +161,7 @@ class Target:
         return (
             self.constant
             - (error**2).sum(1) / 2
-            + half_t(theta[:, self.layout.scales], self.aux_scale).value.sum(1)
+            + scale_prior(self.regression, theta[:, self.layout.scales]).value.sum(1)
             + half_t(tau, self.space.log_sd_scale).value.sum(1)
             + (np.log(s * inverse_sd) - (r * inverse_sd) ** 2 / 2).sum(1)
         )

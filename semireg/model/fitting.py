@@ -9,6 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 from semireg.data.digests import joined_groups
 from semireg.errors import SemiregError, listing
+from semireg.inference.adaptive_prior import adapt_prior
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
 from semireg.inference.regression import Regression
@@ -22,7 +23,7 @@ from semireg.model.state import Details, FitState
 from semireg.model.training_rows import Step, TrainingRows
 from semireg.terms.base import FitContext, Learner, Stage
 from semireg.terms.linear import Linear
-from semireg.terms.linear_prior import describe_priors
+from semireg.terms.linear_prior import describe_priors, linear_columns
 from semireg.util.notices import Notice
 
 _WIDE = 300  # columns; products of fewer are too small to hand to threads
@@ -42,6 +43,9 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
     with _blas_threads(context.regression):
         laplace = approximate(context.regression, method.samples_scales)
         notices = problem.notices + _check_separation(laplace, linear, method)
+        if method.default_prior is DefaultPrior.WEAK:
+            laplace = adapt_prior(laplace, linear_columns(linear, prior), method.samples_scales)
+            context = replace(context, regression=laplace.regression)
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
         # Smooths and networks learn beside the random intercept, so they do not take over its part.
         grouped = replace(context.regression, group=problem.intercepts.integrated)

@@ -7,6 +7,7 @@ from numbers import Real
 import numpy as np
 
 from semireg.errors import SemiregError, listing, suggestion
+from semireg.inference.adaptive_prior import LinearColumns
 from semireg.inference.methods.base import DefaultPrior
 from semireg.inference.regression import Block, Regression
 from semireg.inference.sampling import matrix_power
@@ -15,6 +16,8 @@ from semireg.util.arrays import Array
 
 SLOPE_SD = 2.5
 CONSTANT_SD = 5.0
+_ADAPTED = "(weighted by information), with a Jeffreys-type correction for small-sample bias"
+_TWO_VALUED_SD = 0.51  # a column with two values is scaled by its range, which leaves it an SD of at most 1/2
 _LEAST_CONSTANT_SD = 0.5  # under ARD, so that the intercept is never pruned
 
 
@@ -88,6 +91,19 @@ def linear_regression(
     return Regression(family, response, design, offset, tuple(blocks), prior_map, prior_mean, start, unit)
 
 
+def linear_columns(linear: Linear, prior: object) -> LinearColumns:
+    """What ``adapt_prior`` needs to know of the columns."""
+    stated = _stated_priors(prior, linear)
+    numbers = {label: number for number, label in enumerate(linear.columns_by_term)}
+    categorical = np.array([owner.is_categorical for owner in linear.owners])
+    return LinearColumns(
+        term=np.array([numbers[owner.label] for owner in linear.owners]),
+        constant=linear.constant,
+        scaled=~categorical & (linear.spread * linear.scaling.diagonal() > _TWO_VALUED_SD),
+        default=np.array([name not in stated for name in linear.names]),
+    )
+
+
 def _is_against_reference(linear: Linear, columns: list[int]) -> bool:
     """Whether these columns are one factor's indicators for all levels but one."""
     factors = linear.owners[columns[0]].factors
@@ -110,10 +126,11 @@ def describe_priors(regression: Regression, linear: Linear, prior: object, defau
         parts.append("none on the linear coefficients")
     else:
         if slopes := [j for j in rest if not linear.constant[j]]:
-            parts.append(
-                f"N(0, {regression.blocks[slopes[0]].scale:.3g}) on effects per SD or between two categories"
+            text = (
+                f"N(0, {regression.blocks[slopes[0]].scale:.3g}) on effects between two categories or per SD"
             )
+            parts.append(text if regression.family.least_squares else f"{text} {_ADAPTED}")
         if constants := [j for j in rest if linear.constant[j]]:
-            mean, sd = regression.prior_mean[constants[0]], regression.blocks[constants[0]].scale
+            mean, sd = regression.start[constants[0]], regression.blocks[constants[0]].scale
             parts.append(f"N({mean:.3g}, {sd:.3g}) on the centred intercept")
     return "; ".join(parts) or "none needed"
