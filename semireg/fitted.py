@@ -18,7 +18,8 @@ from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.plots.methods import Plots
 from semireg.results import coefficients
-from semireg.results.coefficients import Per
+from semireg.results.comparisons import Per
+from semireg.results.ratios import ratios
 from semireg.results.report import Report
 from semireg.results.sensitivity import sensitivity
 from semireg.results.summary import Summary, summary
@@ -129,9 +130,7 @@ class Fit(Plots):
 
     def draws(self) -> pd.DataFrame:
         """Posterior draws of the coefficients and of ``scales``, one row each."""
-        return pd.concat(
-            [coefficients.coefficient_draws(self._state), coefficients.scale_draws(self._state)], axis=1
-        )
+        return coefficients.all_draws(self._state)
 
     def summary(self, alpha: float = 0.05) -> Summary:
         """The model, coefficients and diagnostics, with ``as_text()``, ``as_html()`` and ``as_latex()``."""
@@ -139,23 +138,27 @@ class Fit(Plots):
 
     def odds_ratios(
         self, alpha: float = 0.05, per: Per = None, kind: Literal["eti", "hdi"] = "eti"
-    ) -> pd.DataFrame:
+    ) -> Report:
         """Columns ``odds_ratio`` (the median), ``lower`` and ``upper``; also ``pruned`` if ARD pruned any.
+
+        The table is shown with the modelled event and each row's unit; ``labelled()`` has them for export.
+        A coefficient that is no odds ratio, as that of ``age`` beside ``I(age**2)``, has NaN.
 
         Args:
             alpha: One minus the intervals' level.
-            per: The unit, as ``{"age": 10}``, or ``"sd"`` for every numeric column.
+            per: The unit, as ``{"age": 10}``, or ``"sd"`` for every numeric column. It holds in
+                interactions too.
             kind: ``"hdi"`` gives the mode and the highest-density interval instead.
         """
-        return coefficients.ratios(self._state, "odds_ratio", alpha, per, kind)
+        return ratios(self._state, "odds_ratio", alpha, per, kind)
 
     def rate_ratios(
         self, alpha: float = 0.05, per: Per = None, kind: Literal["eti", "hdi"] = "eti"
-    ) -> pd.DataFrame:
+    ) -> Report:
         """As ``odds_ratios``, for count families, with the column ``rate_ratio``."""
-        return coefficients.ratios(self._state, "rate_ratio", alpha, per, kind)
+        return ratios(self._state, "rate_ratio", alpha, per, kind)
 
-    def sensitivity(self, name: str, per: Per | float = None, alpha: float = 0.05) -> pd.DataFrame:
+    def sensitivity(self, name: str, per: Per | float = None, alpha: float = 0.05) -> Report:
         """After ``cnn()``: a coefficient's ratio, or difference, with ``lower`` and ``upper``, by ``unread``.
 
         ``unread`` is the confounding that the image's readers missed, as a multiple of what they removed. In
@@ -176,12 +179,12 @@ class Fit(Plots):
         values: ArrayLike | None = None,
         at: Mapping[str, object] | None = None,
         alpha: float = 0.05,
-    ) -> pd.DataFrame:
+    ) -> Report:
         """The odds ratio of each value of a numeric predictor against ``reference``, with its band.
 
         The first column is ``odds_ratio``, ``rate_ratio`` or ``difference``, as suits the family. Predictors
         that interact with ``column`` appear as further columns: there is a curve for each of their levels,
-        and numbers are held at their mean, unless ``at`` gives a value.
+        and numbers are held at their mean, unless ``at`` gives a value. An input that ARD pruned has NaN.
 
         Args:
             column: The predictor.
@@ -190,13 +193,7 @@ class Fit(Plots):
             at: Values for other predictors.
             alpha: One minus the band's level.
         """
-        found, name = (
-            effects.curve(self._state, column, reference, values, at, alpha),
-            self._state.model.family.ratio,
-        )
-        if name:
-            found[["effect", "lower", "upper"]] = np.exp(found[["effect", "lower", "upper"]].clip(upper=700))
-        return found.rename(columns={"effect": name or "difference"})
+        return effects.curve(self._state, column, reference, values, at, alpha)
 
     def predict(
         self,
@@ -221,14 +218,14 @@ class Fit(Plots):
         """
         return prediction.predict(self._state, self._training, data, interval, alpha, which, conditional)
 
-    def effects(self, data: Data, alpha: float = 0.05) -> pd.DataFrame:
+    def effects(self, data: Data, alpha: float = 0.05) -> Report:
         """Each term's part of the link scale, with ``mean``, ``lower``, ``upper`` and ``iqr`` under its name.
 
         Terms are measured from their training mean, and their means add up to ``predict(which="linear")``.
         """
         return effects.effects(self._state, data, alpha)
 
-    def marginal_effects(self, data: Data, alpha: float = 0.05) -> pd.DataFrame:
+    def marginal_effects(self, data: Data, alpha: float = 0.05) -> Report:
         """The change in the predicted mean for each predictor, averaged over the rows of ``data``.
 
         Columns are ``estimate``, ``se``, ``lower``, ``upper`` and ``change``, which says what is changed: a

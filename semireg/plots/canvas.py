@@ -1,5 +1,6 @@
 """Axes, colours and text that all plots share. Nothing here touches rcParams."""
 
+import textwrap
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -22,11 +23,18 @@ LINES = ("-", "--", "-.", ":", (0, (5, 1)), (0, (3, 1, 1, 1, 1, 1)), (0, (1, 2))
 MARKERS = "os^DvPX"
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "zorder": 0.5}
 _SERIES = "semireg"
+_LONGEST_OUTCOME = 60  # characters
+_SHORT_RANGE, _LONG_RANGE = 5, 1000  # ratios of a log axis' ends, which decide its ticks
 
 
 def text(name: object) -> str:
     """A user's name, which must not be read as mathematics."""
     return str(name).replace("$", r"\$")
+
+
+def outcome(modelled: str) -> str:
+    """What a model models, short enough for a label."""
+    return text(textwrap.shorten(f"Modelled: {modelled}", _LONGEST_OUTCOME, placeholder=" ..."))
 
 
 def axes(ax: Axes | None, width: float = 5.0, height: float = 3.6) -> Axes:
@@ -94,10 +102,10 @@ def log_scale(ax: Axes, which: str) -> None:
     """A log axis with plain numbers, and enough of them however short its range. Call it after drawing."""
     ax.set(**{f"{which}scale": "log"})
     axis, (low, high) = getattr(ax, f"{which}axis"), sorted(getattr(ax, f"get_{which}lim")())
-    if high < 5 * low:
+    if high < _SHORT_RANGE * low:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
-        steps = (1, 2, 5) if high < 1000 * low else (1,)
+        steps = (1, 2, 5) if high < _LONG_RANGE * low else (1,)
         axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=7))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_locator(ticker.NullLocator())

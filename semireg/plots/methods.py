@@ -8,7 +8,7 @@ lazy from matplotlib.axes import Axes
 from semireg.data.source import Data
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
-from semireg.results.coefficients import Per
+from semireg.results.comparisons import Per
 lazy from semireg.evaluation import reading
 lazy from semireg.evaluation.reading import Groups
 lazy from semireg.plots import networks, parameters, performance, sensitivity, terms
@@ -27,7 +27,7 @@ class Plots:
     def plot_forest(self, per: Per = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
         """Odds ratios or rate ratios with their intervals; coefficients for a Gaussian outcome.
 
-        ``per`` is as in ``odds_ratios``.
+        Each row is labelled with its unit, and the axis with the outcome. ``per`` is as in ``odds_ratios``.
         """
         return parameters.forest(self._state, per, alpha, ax)
 

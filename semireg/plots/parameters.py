@@ -1,9 +1,9 @@
 """Plots of what a fit learnt: a forest of ratios, posterior densities and relevance."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 lazy from matplotlib.axes import Axes
 lazy from scipy.stats import gaussian_kde
 
@@ -12,67 +12,69 @@ from semireg.model.state import FitState
 from semireg.plots import canvas
 from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import coefficients
-from semireg.results.coefficients import Per
+from semireg.results.comparisons import Per
+from semireg.results.ratios import linear_effects
 
 _BANDWIDTH = 0.22  # of a posterior's density, in SDs
+_TAIL, _POINTS = 0.0005, 200  # a density is drawn between these tails of the draws, at this many points
+_DECIMALS = (2, 8)  # the fewest and the most
+_LARGEST_PLAIN = 1e5  # larger numbers get an exponent
+_LONGEST_LINE = 52  # characters
 
 
 def forest(state: FitState, per: Per, alpha: float, ax: Axes | None) -> Axes:
-    ratio, linear = state.model.family.ratio, state.model.linear
-    if ratio:
-        table = coefficients.ratios(state, ratio, alpha, per, "eti")
-    elif per is not None:
-        raise SemiregError("per= sets the unit of a ratio, and this family has none. Rescale the column.")
-    else:
-        table = coefficients.estimates(state, coefficients.limits(alpha)).drop(columns="sd")
-        table = table[~linear.constant[list(state.model.linear.coefficients.values())]]
+    ratio, table = state.model.family.ratio, linear_effects(state, alpha, per)
     if table.empty:
         raise SemiregError(
             "this model has no linear coefficient to show. See plot_curve() or plot_effects()."
         )
     centre, lower, upper = table.iloc[:, :3].to_numpy(float).T
     # Enough decimals to tell the narrowest interval's ends apart.
-    decimals = int(np.clip(np.ceil(-np.log10(np.fmin.reduce(upper - lower, initial=0.1) / 4)), 2, 8))
-    figures = [
-        "pruned" if np.isnan(row[1]) else "{} ({}, {})".format(*(_number(value, decimals) for value in row))
-        for row in zip(centre, lower, upper, strict=True)
-    ]
-    names, rows = [_with_unit(state, name, per) for name in table.index], np.arange(len(table))
-    ax = canvas.axes(ax, 5.2 + 0.08 * max(map(len, names)), 1.0 + 0.34 * len(table))
+    decimals = int(np.clip(np.ceil(-np.log10(np.fmin.reduce(upper - lower, initial=0.1) / 4)), *_DECIMALS))
+    pruned = table.get("pruned", np.zeros(len(table), bool))
+    figures = [_figures(row, decimals) for row in zip(centre, lower, upper, strict=True)]
+    names = [_row_label(name, table.attrs["units"][name]) for name in table.index]
+    lines, rows = [name.splitlines() for name in names], np.arange(len(table))
+    width, height = max(len(line) for own in lines for line in own), max(map(len, lines))
+    ax = canvas.axes(ax, 5.2 + 0.08 * width, 1.2 + (0.17 + 0.17 * height) * len(table))
     ax.hlines(rows, lower, upper, color=canvas.COLOURS[0], linewidth=1.6)
-    canvas.series(ax, np.where(np.isnan(lower), np.nan, centre), rows, linestyle="", marker="s", markersize=5)
+    canvas.series(ax, centre, rows, linestyle="", marker="s", markersize=5)
     null = 1.0 if ratio else 0.0
     ax.axvline(null, **canvas.GUIDE)
     ax.update_datalim([(null, 0)])
     ax.autoscale_view()
     canvas.rows_down(ax, names)
-    for row, figure in zip(rows, figures, strict=True):
-        ax.text(1.03, int(row), figure, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
+    for row, (figure, is_pruned) in enumerate(zip(figures, pruned, strict=True)):
+        shown = "pruned" if is_pruned else figure
+        ax.text(1.03, row, shown, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
     if ratio:
         canvas.log_scale(ax, "x")
-    what = " ".join(filter(None, [(ratio or "coefficient").replace("_", " ").capitalize(), table.index.name]))
-    ax.set_xlabel(canvas.text(f"{what} ({canvas.level(alpha)} interval)"))
+    what = " ".join(filter(None, [table.columns[0].replace("_", " ").capitalize(), table.index.name]))
+    ax.set_xlabel(
+        canvas.text(f"{what} ({canvas.level(alpha)} interval)\n") + canvas.outcome(state.model.modelled)
+    )
     ax.spines["left"].set_visible(False)
     return ax
 
 
+def _figures(row: tuple[float, float, float], decimals: int) -> str:
+    return "" if np.isnan(row[0]) else "{} ({}, {})".format(*(_number(value, decimals) for value in row))
+
+
 def _number(value: float, decimals: int) -> str:
-    plain = 10.0**-decimals <= abs(value) < 1e5
+    plain = 10.0**-decimals <= abs(value) < _LARGEST_PLAIN
     return (f"{value:.{decimals}f}" if plain else f"{value:.2g}").replace("-", "\N{MINUS SIGN}")
 
 
-def _with_unit(state: FitState, name: str, per: Per) -> str:
-    owner = state.model.linear.owners[state.model.linear.coefficients[name]]
-    unit = per.get(name) if isinstance(per, Mapping) else per
-    if unit is None or (unit == "sd" and owner.is_categorical):
-        return name
-    return f"{name} (per {'SD' if unit == 'sd' else format(unit, 'g')})"
+def _row_label(name: str, unit: str) -> str:
+    label = f"{name} ({unit})"
+    return label if len(label) <= _LONGEST_LINE else f"{name}\n{textwrap.fill(f'({unit})', _LONGEST_LINE)}"
 
 
 def posterior(
     state: FitState, names: str | Sequence[str] | None, label: str | None, ax: Panels | None
 ) -> Axes | AxesArray:
-    draws = pd.concat([coefficients.coefficient_draws(state), coefficients.scale_draws(state)], axis=1)
+    draws = coefficients.all_draws(state)
     one = isinstance(names, str)
     if names is None and ax is not None:  # an overlay follows the panels that are there
         shown = {item.get_xlabel(): item for item in canvas.panels(ax, np.array(ax, object).size, 0, 0)}
@@ -97,7 +99,7 @@ def posterior(
                 color=line.get_color(),
             )
         else:
-            x = np.linspace(np.quantile(values, 0.0005), np.quantile(values, 0.9995), 200)
+            x = np.linspace(np.quantile(values, _TAIL), np.quantile(values, 1 - _TAIL), _POINTS)
             # Smoothing adds variance; shrinking the draws first keeps the width that the summary reports.
             shrunk = values.mean() + (values - values.mean()) / np.hypot(1, _BANDWIDTH)
             canvas.series(panel, x, gaussian_kde(shrunk, _BANDWIDTH)(x), shown_as)

@@ -21,7 +21,11 @@ def selection_scores(scores: pd.DataFrame, score: str | None, ax: Axes | None) -
     lines = ordered.groupby(["hidden", "ranked_with"], sort=False)
     for turn, ((hidden, ranked_with), rows) in enumerate(lines):
         label = f"{hidden}, ranked again" if ranked_with < scores["ranked_with"].max() else str(hidden)
-        marks: dict[str, Any] = {"marker": canvas.MARKERS[turn % 7], "markersize": 4, "linewidth": 1.2}
+        marks: dict[str, Any] = {
+            "marker": canvas.MARKERS[turn % len(canvas.MARKERS)],
+            "markersize": 4,
+            "linewidth": 1.2,
+        }
         canvas.series(ax, rows["size"], rows[score], label if hidden else "0 (perceptron)", **marks)
     ring: dict[str, Any] = {"markersize": 12, "markerfacecolor": "none", "color": "black", "label": "chosen"}
     ax.plot(scores["size"].iloc[0], scores[score].iloc[0], "o", **ring)

@@ -4,7 +4,7 @@ lazy from matplotlib.axes import Axes
 
 from semireg.model.state import FitState
 from semireg.plots import canvas
-from semireg.results.coefficients import Per
+from semireg.results.comparisons import Per
 from semireg.results.sensitivity import sensitivity
 
 
@@ -22,5 +22,7 @@ def draw(state: FitState, name: str, per: Per | float, alpha: float, ax: Axes | 
     what = table.columns[0].replace("_", " ").capitalize()
     ax.set_xlabel("Confounding missed, as a multiple of that removed")
     ax.set_ylabel(canvas.text(f"{what} for {name} ({canvas.level(alpha)} interval)"))
+    title = f"{canvas.outcome(state.model.modelled)}\n{canvas.text(table.attrs['notes'][0])}"
+    ax.set_title(title, loc="left", fontsize="small")
     canvas.legend(ax)
     return ax

@@ -1,7 +1,7 @@
 """Plots of single terms: curves along a predictor, and each term's uncertainty row by row."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,10 @@ from semireg.results import effects, novelty, prediction
 from semireg.util.arrays import Array
 
 MOST_ROWS = 30
+_MOST_NAMED = 2  # inputs whose fixed values a label gives
+_FAR_NOVELTY = 5  # above it the axis is logarithmic
+_MOST_VECTOR_DOTS = 2000  # more are drawn as a picture, to keep a PDF small
+_LONGEST_TITLE = 26
 
 
 def curve(
@@ -31,14 +35,13 @@ def curve(
     ax: Axes | None,
 ) -> Axes:
     check_flag("ratio", ratio)
-    table, family = effects.curve(state, column, reference, None, at, alpha), state.model.family
+    table, family = effects.curve(state, column, reference, None, at, alpha, ratio), state.model.family
     name, origin = family.ratio if ratio else None, table.attrs["reference"]
     settings = table.iloc[:, 3:]
     varying = list(settings.columns[settings.nunique() > 1])
     ax = canvas.axes(ax)
     for values, part in table.groupby(varying, sort=False) if varying else [((), table)]:
-        found = part.iloc[:, :3].to_numpy(float).T
-        centre, *band = np.exp(found.clip(-700, 700)) if name else found
+        centre, *band = part.iloc[:, :3].to_numpy(float).T
         words = [
             *filter(None, [label]),
             *(f"{key} = {value}" for key, value in zip(varying, values, strict=True)),
@@ -46,6 +49,10 @@ def curve(
         canvas.series(ax, part.index, centre, ", ".join(words) or None, band)
     ax.axhline(1.0 if name else 0.0, **canvas.GUIDE)
     ax.margins(x=0)
+    if table["lower"].isna().all() and not ax.collections[:-1]:
+        ax.update_datalim([(x, 1.0 if name else 0.0) for x in (table.index.min(), table.index.max())])
+        ax.autoscale_view()
+        ax.text(0.5, 0.75, "pruned", transform=ax.transAxes, ha="center", color="0.4")
     if name:
         canvas.log_scale(ax, "y")
     what = name.replace("_", " ").capitalize() if name else f"Change in {family.link.scale}"
@@ -53,9 +60,16 @@ def curve(
         f"{key} = {value if isinstance(value, str) else format(value, '.3g')}"
         for key, value in settings.drop(columns=varying).iloc[0].items()
     ]
-    note = "" if not held else f" (at {', '.join(held)})" if len(held) < 3 else " (other inputs held fixed)"
+    note = (
+        ""
+        if not held
+        else f" (at {', '.join(held)})"
+        if len(held) <= _MOST_NAMED
+        else " (other inputs held fixed)"
+    )
     shown = np.format_float_positional(origin, max(0, 2 - int(np.log10(np.ptp(table.index)))), trim="-")
     ax.set(xlabel=canvas.text(column + note), ylabel=f"{what} against {shown}")
+    ax.set_title(canvas.outcome(state.model.modelled), loc="left", fontsize="small")
     canvas.legend(ax)
     return ax
 
@@ -116,7 +130,7 @@ def novelty_scores(state: FitState, data: Data | Mapping[str, Data], ax: Axes | 
     _strips(ax, scores)
     ax.axhline(1, color="black", linestyle="--", linewidth=canvas.GUIDE["linewidth"], zorder=3)
     top = max(ax.dataLim.y1, 1.0)
-    if top > 5:  # linear among ordinary rows, so that one far row does not flatten them
+    if top > _FAR_NOVELTY:  # linear among ordinary rows, so that one far row does not flatten them
         ax.set_yscale("symlog", linthresh=1)
         ax.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     ax.set(ylabel="Novelty (flagged above 1)", ylim=(0, 1.15 * top))
@@ -138,27 +152,25 @@ def _by_term(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
     return table
 
 
-def _named_sets(data: Any) -> Mapping[str, Data]:
+def _named_sets(data: Data | Mapping[str, Data]) -> Mapping[str, Data]:
     """A dict of frames is several sets of rows; a dict of columns is one."""
-    several = (
-        isinstance(data, Mapping)
-        and data
-        and all(hasattr(value, "columns") or isinstance(value, Mapping) for value in data.values())
-    )
-    return data if several else {"": data}
+    values = list(data.values()) if isinstance(data, Mapping) else []
+    if values and all(hasattr(value, "columns") or isinstance(value, Mapping) for value in values):
+        return cast("Mapping[str, Data]", data)
+    return {"": data}
 
 
 def _strips(ax: Axes, sets: Mapping[str, Array]) -> None:
     rng = np.random.default_rng(0)
     for place, values in enumerate(sets.values()):
         marks: dict[str, Any] = {
-            "marker": canvas.MARKERS[place % 7],
+            "marker": canvas.MARKERS[place % len(canvas.MARKERS)],
             "markersize": 3.5,
             "markeredgewidth": 0,
             "alpha": 0.55,
         }
         x = place + rng.uniform(-0.25, 0.25, len(values))
-        canvas.series(ax, x, values, linestyle="", rasterized=len(values) > 2000, **marks)
+        canvas.series(ax, x, values, linestyle="", rasterized=len(values) > _MOST_VECTOR_DOTS, **marks)
     ax.set_xticks(range(len(sets)), [canvas.text(name) for name in sets], fontsize="small")
     ax.set_xlim(-0.6, len(sets) - 0.4)
     ax.tick_params(axis="x", length=0)
@@ -166,4 +178,4 @@ def _strips(ax: Axes, sets: Mapping[str, Array]) -> None:
 
 def _short(term: str) -> str:
     start, comma, _ = term.partition(",")
-    return canvas.text(f"{start}, \N{HORIZONTAL ELLIPSIS})" if comma and len(term) > 26 else term)
+    return canvas.text(f"{start}, \N{HORIZONTAL ELLIPSIS})" if comma and len(term) > _LONGEST_TITLE else term)

@@ -1,22 +1,14 @@
 """The linear coefficients and the other parameters, in the user's units."""
 
-from collections.abc import Mapping
-from numbers import Real
-from typing import Literal
-
 import numpy as np
 import pandas as pd
 from scipy.special import stdtr
 
-from semireg.errors import SemiregError, check_choice, check_fraction, suggestion
+from semireg.errors import SemiregError, check_fraction
 from semireg.inference.evidence import PRUNED
 from semireg.model.state import FitState
 from semireg.terms.base import Relevance
 from semireg.util.arrays import Array
-
-type Per = Literal["sd"] | Mapping[str, float | Literal["sd"]] | None  # the units of ratios
-
-_BANDWIDTH = 0.4  # of the kernel that finds a ratio's mode, in SDs
 
 
 def limits(alpha: float) -> list[float]:
@@ -84,78 +76,17 @@ def scales(state: FitState) -> pd.Series:
     return scale_draws(state, state.posterior.mean[None] if at_mode else None).mean().astype(float)
 
 
-def _check_ratio(state: FitState, wanted: str) -> None:
-    family = state.model.family
-    if family.ratio != wanted:
-        instead = (
-            f"{family.ratio}s()" if family.ratio else "params and conf_int(): its effects are differences"
-        )
-        raise SemiregError(f"family={family.name!r} has no {wanted.replace('_', ' ')}s. Use {instead}.")
+def all_draws(state: FitState) -> pd.DataFrame:
+    """The coefficients' draws, then the scales'. A scale gives way if a predictor has its name."""
+    draws = coefficient_draws(state)
+    others = scale_draws(state).rename(columns={name: f"{name} (scale)" for name in draws})
+    return pd.concat([draws, others], axis=1)
 
 
-def ratios(state: FitState, name: str, alpha: float, per: Per, kind: str) -> pd.DataFrame:
-    _check_ratio(state, name)
-    check_choice("kind", kind, ("eti", "hdi"))
-    low, high = limits(alpha)
-    linear = state.model.linear
-    # With 0 + site, each level's coefficient is a log odds, not a ratio.
-    shown = ~linear.constant[list(state.model.linear.coefficients.values())]
-    per_row, found = units(state, per)[shown, None], estimates(state, [0.5, low, high])[shown]
-    if kind == "eti":
-        logs = found.to_numpy()[:, 2:] * per_row
-        logs[:, 1:].sort(axis=1)
-    else:
-        draws = coefficient_draws(state).to_numpy().T[shown] * per_row
-        logs = np.array([_highest_density(row, 1 - alpha) for row in draws]).reshape(-1, 3)
-    off = pruned(state)[shown]
-    logs[off] = np.nan
-    with np.errstate(over="ignore"):
-        table = pd.DataFrame(np.exp(logs), found.index, [name, "lower", "upper"])
-    if state.model.groupings:
-        table.index.name = f"within {state.model.groupings[0].name}"
-    return table.assign(pruned=off) if off.any() else table
-
-
-def units(state: FitState, per: Per) -> Array:
-    linear = state.model.linear
-    numeric = [not owner.is_categorical for owner in linear.owners]
-    count = state.details.nobs
-    sds = dict(
-        zip(linear.names, np.where(numeric, linear.spread * np.sqrt(count / (count - 1)), 1.0), strict=True)
-    )
-    if per is None or (isinstance(per, str) and per == "sd"):
-        per = dict.fromkeys(state.model.linear.coefficients, per or 1.0)
-    if not isinstance(per, Mapping):
-        raise SemiregError(f"per must be 'sd' or a dict such as {{'age': 10}}, not {per!r}.")
-    for key, unit in per.items():
-        if key not in state.model.linear.coefficients:
-            raise SemiregError(
-                f"per names {key!r}, which is no linear coefficient. "
-                f"{suggestion(key, state.model.linear.coefficients)}"
-            )
-        if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
-            raise SemiregError(f"per[{key!r}] must be 'sd' or a number other than zero, not {unit!r}.")
-    return np.array(
-        [
-            sds[name] if per.get(name) == "sd" else per.get(name, 1.0)
-            for name in state.model.linear.coefficients
-        ],
-        float,
-    )
-
-
-def _highest_density(log_draws: Array, mass: float) -> tuple[float, float, float]:
-    """The logs of the mode and of the shortest interval of ``exp(log_draws)``."""
-    ordered, count = np.sort(log_draws), len(log_draws)
-    ratio, inside = np.exp(ordered - ordered[-1]), min(int(np.ceil(mass * count)), count - 1)
-    start = np.argmin(ratio[inside:] - ratio[: count - inside])
-    # A kernel estimate of the log's density, tilted to be the ratio's. Shrinking keeps the variance.
-    centre, bandwidth = ordered.mean(), _BANDWIDTH * ordered.std() + 1e-300
-    grid = np.linspace(ordered[0], ordered[start + inside], 400)
-    shrunk = centre + (ordered - centre) * np.sqrt(1 - _BANDWIDTH**2)
-    density = np.exp(-(((grid[:, None] - shrunk) / bandwidth) ** 2) / 2).sum(1)
-    mode = grid[np.argmax(np.log(density + 1e-300) - grid)]
-    return max(mode, ordered[start]), ordered[start], ordered[start + inside]
+def is_pruned(state: FitState, column: str) -> bool:
+    """Whether ARD switched off every path from this column, which leaves no spread to report."""
+    paths = [(term, gamma) for term, gamma in state.terms_with_gamma() if column in term.inputs]
+    return not state.details.samples_scales and all(term.has_pruned(column, gamma) for term, gamma in paths)
 
 
 def relevance(state: FitState) -> pd.DataFrame:

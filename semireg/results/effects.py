@@ -14,16 +14,19 @@ from semireg.data.table import Table
 from semireg.errors import SemiregError, suggestion
 from semireg.model.model import Model
 from semireg.model.state import FitState
-from semireg.results.coefficients import limits
+from semireg.results.coefficients import is_pruned, limits, pruned
 from semireg.results.prediction import BATCH
+from semireg.results.report import Report
 from semireg.terms.base import Columns
 from semireg.util.arrays import Array, chunks
 
 _POINTS, _MOST_CURVES = 100, 12
+_QUARTILES = (0.25, 0.75)
+_LARGEST_EXPONENT = 700  # exp() of this is still finite
 
 
-def effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
-    model, probabilities = state.model, [*limits(alpha), 0.25, 0.75]
+def effects(state: FitState, data: Data, alpha: float) -> Report:
+    model, probabilities = state.model, [*limits(alpha), *_QUARTILES]
     table = read_new(model.variables, data)
     labels = [label for term in model.terms for label in term.contribution_labels]
     result, complete = np.full((table.size, len(labels), 4), np.nan), np.flatnonzero(table.complete())
@@ -33,8 +36,23 @@ def effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
             spread = part.disagreement(state.posterior.mean[span])
             found = state.posterior.summarise(values, probabilities, part.offset, disagreement=spread)
             result[rows, place] = np.column_stack([found[:, :3], found[:, 4] - found[:, 3]])
+    result[:, np.isin(labels, _pruned_terms(state)), 1:] = np.nan
     columns = pd.MultiIndex.from_product([labels, ["mean", "lower", "upper", "iqr"]], names=["term", None])
-    return pd.DataFrame(result.reshape(table.size, len(columns)), table.index, columns)
+    frame = pd.DataFrame(result.reshape(table.size, len(columns)), table.index, columns)
+    return Report.of(frame, model.modelled, notes=[f"Scale: {model.family.link.scale}."])
+
+
+def _pruned_terms(state: FitState) -> list[str]:
+    """Those that ARD switched off. An interval of no width would claim that they have no effect."""
+    linear = state.model.linear
+    off = {
+        column for column, is_off in zip(linear.coefficients.values(), pruned(state), strict=True) if is_off
+    }
+    found = [label for label, columns in linear.columns_by_term.items() if off.issuperset(columns)]
+    for term, gamma in list(state.terms_with_gamma())[1:]:
+        if not state.details.samples_scales and all(term.has_pruned(name, gamma) for name in term.inputs):
+            found += term.contribution_labels
+    return found
 
 
 def _contributions(model: Model, table: Table) -> Iterator[tuple[Columns, slice]]:
@@ -59,8 +77,10 @@ def curve(
     values: ArrayLike | None,
     at: Mapping[str, object] | None,
     alpha: float,
-) -> pd.DataFrame:
-    """The change on the link scale from ``reference`` to each of ``values``, with its limits."""
+    as_ratio: bool = True,
+) -> Report:
+    """The effect of going from ``reference`` to each of ``values``: the family's ratio, or a difference."""
+    ratio = state.model.family.ratio if as_ratio else None
     model, at = state.model, dict(at or {})
     variables = {variable.name: variable for variable in model.variables if variable.kind != "image"}
     numeric = [name for name, variable in variables.items() if variable.kind == "number"]
@@ -72,7 +92,7 @@ def curve(
         raise SemiregError(
             f"at= names {name!r}, which is not another predictor. {suggestion(name, variables)}"
         )
-    own = variables[column]
+    own, is_off = variables[column], is_pruned(state, column)
     grid = np.linspace(own.low, own.high, _POINTS) if values is None else np.atleast_1d(values)
     sets = [names for term in model.terms for names in term.interactions]
     partners = [name for name in variables if name != column and any(name in s and column in s for s in sets)]
@@ -88,17 +108,25 @@ def curve(
         if not table.complete().all():
             raise SemiregError("reference, values and at= must have no missing value.")
         rows, offset = tabular_design(model, table, column)
-        found = state.posterior.summarise(rows[1:] - rows[0], [0.5, *limits(alpha)], offset[1:] - offset[0])[
-            :, 1:
-        ]
+        changes, probabilities = rows[1:] - rows[0], [0.5, *limits(alpha)]
+        found = state.posterior.summarise(changes, probabilities, offset[1:] - offset[0])[:, 1:]
+        if is_off:
+            found[:] = np.nan
         frame = pd.DataFrame(
-            found, pd.Index(table.raw(column)[1:], name=column), ["effect", "lower", "upper"]
+            np.exp(found.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)) if ratio else found,
+            pd.Index(table.raw(column)[1:], name=column),
+            [ratio or "difference", "lower", "upper"],
         )
         curves.append(
             pd.concat([frame, pd.DataFrame({name: setting[name] for name in partners}, frame.index)], axis=1)
         )
-    result = pd.concat(curves)
-    result.attrs["reference"] = float(table.raw(column)[0])
+    origin = float(table.raw(column)[0])
+    note = f"Against {column} = {origin:.6g}"
+    if ratio and model.groupings:
+        note += f", within {model.groupings[0].name}"
+    notes = [f"ARD pruned {column}, so it has no curve." if is_off else f"{note}."]
+    result = Report.of(pd.concat(curves), model.modelled, notes=notes)
+    result.attrs["reference"] = origin
     return result
 
 

@@ -1,5 +1,7 @@
 """A fit's draws, as ArviZ takes them."""
 
+from collections.abc import Collection
+
 import numpy as np
 lazy from arviz_base import from_dict
 lazy from xarray import DataTree
@@ -7,7 +9,7 @@ lazy from xarray import DataTree
 from semireg.errors import SemiregError
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
-from semireg.results.coefficients import coefficient_draws, pruned, scale_draws
+from semireg.results.coefficients import all_draws, pruned
 from semireg.results.prediction import link_draws, needs_rows
 from semireg.util.arrays import Array, chunks
 
@@ -28,16 +30,16 @@ def to_arviz(state: FitState, training: TrainingRows | None, log_likelihood: boo
     def shaped(values: Array) -> Array:
         return values[order].reshape(posterior.chains if details.sampler else CHAINS, -1, *values.shape[1:])
 
-    columns = [*coefficient_draws(state).loc[:, ~pruned(state)].items(), *scale_draws(state).items()]
-    named = {name: values.to_numpy() for name, values in columns if np.ptp(values) > 0}
-    named |= {
-        term.label: posterior.draws[:, span]
+    draws = all_draws(state).drop(columns=np.array(list(state.model.linear.coefficients))[pruned(state)])
+    named = [(str(name), values.to_numpy()) for name, values in draws.items() if np.ptp(values) > 0]
+    named += [
+        (term.label, posterior.draws[:, span])
         for term, span in state.model.placed_terms()
         if term.blocks and term is not state.model.linear
-    }
-    groups: dict[str, dict[str, Array]] = {
-        "posterior": {_variable(name): shaped(values) for name, values in named.items()}
-    }
+    ]
+    groups: dict[str, dict[str, Array]] = {"posterior": {}}
+    for name, values in named:
+        groups["posterior"][_variable(name, groups["posterior"])] = shaped(values)
     if details.sampler:
         groups["sample_stats"] = {
             name: shaped(v > 0 if name == "diverging" else v) for name, v in details.sampler.items()
@@ -49,9 +51,12 @@ def to_arviz(state: FitState, training: TrainingRows | None, log_likelihood: boo
     return from_dict(groups)
 
 
-def _variable(name: str) -> str:
+def _variable(name: str, taken: Collection[str] = ()) -> str:
     """xarray's trees read a slash as a path, and ArviZ has two dimension names of its own."""
-    return f"{name}_" if name in ("chain", "draw") else name.replace("/", "\N{DIVISION SLASH}")
+    name = name.replace("/", "\N{DIVISION SLASH}")
+    while name in ("chain", "draw", *taken):
+        name += "_"
+    return name
 
 
 def _pointwise(state: FitState, training: TrainingRows) -> Array:

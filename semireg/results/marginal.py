@@ -6,7 +6,7 @@ posterior, the rest of its dependence on each draw is added from a few represent
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,15 +25,21 @@ from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.effects import tabular_design
 from semireg.results.prediction import batches
+from semireg.results.report import Report
 from semireg.util.arrays import Array
 
 REPRESENTATIVES, _FEWEST_REPRESENTATIVES = 128, 16
-STEP = 1e-4
+STEP = 1e-4  # of central differences on the link scale
+_TANGENT_STEP = 1e-3  # the furthest that a slope's two ends move any column of the design
+_NEAR, _FLOATS_APART = 1e-7, 16  # a slope's step: as a share of the range, and at least so many floats
+_WIDER, _PROPORTIONAL = 16.0, 0.85
+_STEEPER = 2.0  # a slope that is this many times the effect of a rise misleads
+_MANY_TIED = 0.02  # the share of rows at one value, as at a dose of 0, that makes it more than a measurement
 
 
 @dataclass(frozen=True)
 class _Change:
-    """From ``start`` to ``end``, level codes or numbers. Without them: a slope, or else a rise of 1."""
+    """From ``start`` to ``end``, level codes or numbers. Without them: a slope, or else a ``rise``."""
 
     variable: Variable
     label: str
@@ -41,6 +47,7 @@ class _Change:
     start: int | None = None
     end: int | None = None
     slope: bool = False
+    rise: float = 1.0
 
     def ends(self, table: Table) -> tuple[Values, Values]:
         variable = self.variable
@@ -50,26 +57,35 @@ class _Change:
                 return Levels(start, variable.levels), Levels(end, variable.levels)
             return start.astype(float), end.astype(float)
         x = table.raw(variable.name)
-        return _around(variable, x, 1.0) if self.slope else (x, x + 1)
+        return _around(variable, x, 1.0) if self.slope else (x, x + self.rise)
 
 
-def marginal_effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
+class _Effect(NamedTuple):
+    """For each class: the effect at the posterior's mean, its gradient, and each draw's remainder."""
+
+    at_mean: Array
+    gradient: Array
+    remainder: Array
+
+
+def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
     model, posterior, probabilities = state.model, state.posterior, coefficients.limits(alpha)
     table = read_new(model.variables, data)
     table = table.take(complete_rows(list(table.columns.items()), table.size))
     changes = [change for variable in model.variables for change in _changes(model, variable, table)]
     if not changes:
         raise SemiregError("this model has no tabular predictor to change. For an image, see effects().")
-    totals: list[Any] = [[0.0] * 3 for _ in changes]
+    parts: list[list[_Effect]] = [[] for _ in changes]
     for _, part, design in batches(state, table):
         share = part.size / table.size
-        for total, change in zip(totals, changes, strict=True):
+        for own, change in zip(parts, changes, strict=True):
             found = _average(state, *_designs(model, change, part, design), share)
-            total[:] = [before + share * value for before, value in zip(total, found, strict=True)]
+            own.append(_Effect(*(share * value for value in found)))
 
     blocks = []
-    for change, (at_mean, gradient, rest) in zip(changes, totals, strict=True):
-        if _is_pruned(state, change.variable.name):
+    for change, own in zip(changes, parts, strict=True):
+        at_mean, gradient, rest = (np.sum(values, axis=0) for values in zip(*own, strict=True))
+        if coefficients.is_pruned(state, change.variable.name):
             block = np.tile([0.0, np.nan, np.nan, np.nan], (len(at_mean), 1))
         elif posterior.is_frequentist:
             se = posterior.sd(gradient)
@@ -83,7 +99,7 @@ def marginal_effects(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
             pd.DataFrame(block, classes, ["estimate", "se", "lower", "upper"]).assign(change=change.text)
         )
     result = pd.concat(blocks, keys=[change.label for change in changes], names=["predictor"])
-    return result if model.family.prediction_labels else result.droplevel("class")
+    return Report.of(result if model.family.prediction_labels else result.droplevel("class"), model.modelled)
 
 
 def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change]:
@@ -99,12 +115,13 @@ def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change
         if (variable.low, variable.high) == (0, 1) and name not in model.profile.names:
             yield _Change(variable, name, "0 to 1", 0, 1)
         elif any(
-            _has_steps(e, variable, table)
+            _lacks_slope(e, variable, table)
             for term in model.terms
             for e in term.expressions
             if name in e.columns
         ):
-            yield _Change(variable, name, "rise of 1")
+            rise = _rise(variable, table.raw(name))
+            yield _Change(variable, name, f"rise of {rise:g}", rise=rise)
         else:
             yield _Change(variable, name, "slope per unit", slope=True)
 
@@ -120,27 +137,45 @@ def _reference(model: Model, variable: Variable) -> int:
 
 
 def _around(variable: Variable, x: Array, widen: float) -> tuple[Array, Array]:
-    """Close neighbours of ``x`` that do not leave the training range, beyond which a log or root may fail."""
-    step = widen * np.maximum(1e-7 * (variable.high - variable.low), 16 * np.spacing(np.abs(x)))
-    below, above = (
-        (x >= variable.low) & (x - step < variable.low),
-        (x <= variable.high) & (x + step > variable.high),
-    )
-    return np.where(below, x, x - step), np.where(above & ~below, x, x + step)
+    """Close neighbours of ``x`` that stay within its range, beyond which a log or root may fail."""
+    step = widen * np.maximum(_NEAR * (variable.high - variable.low), _FLOATS_APART * np.spacing(np.abs(x)))
+    lowest, highest = x - step < x.min(), x + step > x.max()
+    forwards = lowest & (~highest | (x <= variable.typical))
+    return np.where(forwards, x, x - step), np.where(highest & ~forwards, x, x + step)
 
 
-def _has_steps(expression: Expression, variable: Variable, table: Table) -> bool:
-    """As ``I(age > 50)`` has: its slope would be zero in most rows and enormous in some."""
+def _rise(variable: Variable, x: Array) -> float:
+    """1, or a smaller power of ten for a fraction."""
+    extent = variable.high - variable.low
+    return 1.0 if _is_whole(x) and extent >= 1 else min(10.0 ** np.floor(np.log10(extent / 2)), 1.0)
+
+
+def _is_whole(x: Array) -> bool:
+    return bool((x == np.round(x)).all())
+
+
+def _lacks_slope(expression: Expression, variable: Variable, table: Table) -> bool:
+    """Whether a few rows' slopes are enormous: at the step of ``I(age > 50)``, or at the zeros of a root."""
     if expression.column is not None:
         return False
-    moves = []
-    for widen in (1.0, 16.0):
-        ends = _around(variable, table.raw(variable.name), widen)
-        start, end = (expression.evaluate(_with(table, variable, x)) for x in ends)
-        if isinstance(start, Levels) or isinstance(end, Levels):
-            return True
-        moves.append(np.abs(end - start).max())
-    return bool(moves[0] >= moves[1] / 2)
+
+    def moves(start: Array, end: Array) -> Array:
+        before, after = (expression.evaluate(_with(table, variable, x)) for x in (start, end))
+        if isinstance(before, Levels) or isinstance(after, Levels):
+            return np.full(table.size, np.inf)
+        return np.abs(after - before).reshape(table.size, -1).max(1)
+
+    x = table.raw(variable.name)
+    start, end = _around(variable, x, 1.0)
+    near, far = moves(start, end), moves(*_around(variable, x, _WIDER))
+    # Where there is a slope, a wider step moves the expression in proportion.
+    if near.max() * _WIDER * _PROPORTIONAL >= far.max():
+        return True
+    # log(count + 0.01) has a slope at 0, but it is far from the effect of any change that can occur.
+    slopes, rise = near / (end - start), _rise(variable, x)
+    if not (_is_whole(x) or (x == x[slopes.argmax()]).mean() >= _MANY_TIED):
+        return False
+    return bool(slopes.max() * rise > _STEEPER * moves(x, (x + rise).clip(max=x.max())).max() > 0)
 
 
 def _with(table: Table, variable: Variable, values: Values) -> Table:
@@ -164,15 +199,13 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
     # Moving along the design's tangent allows a step long enough to be differentiated again.
     run = np.asarray(ends[1]) - np.asarray(ends[0])
     tangent, drift = (end[0] - start[0]) / run[:, None], (end[1] - start[1]) / run
-    step = 10 * STEP / (max(np.abs(tangent).max(), np.abs(drift).max()) or 1.0)
+    step = _TANGENT_STEP / (max(np.abs(tangent).max(), np.abs(drift).max()) or 1.0)
     values = np.stack([design.values - step * tangent, design.values + step * tangent])
     return values, np.stack([design.offset - step * drift, design.offset + step * drift]), 2 * step
 
 
-def _average(
-    state: FitState, values: Array, offsets: Array, size: float, share: float
-) -> tuple[Array, Array, Any]:
-    """For each class: the effect at the posterior's mean, its gradient, and each draw's remainder."""
+def _average(state: FitState, values: Array, offsets: Array, size: float, share: float) -> _Effect:
+    """Over the rows of one batch, which are this ``share`` of all."""
     model, posterior = state.model, state.posterior
     typical_sds = np.sqrt((posterior.block_sds**2).mean(0, keepdims=True))
 
@@ -200,21 +233,15 @@ def _average(
     eta = values @ posterior.mean[model.layout.weights] + offsets
     at_mean, gradient = expansion(values, eta)
     if posterior.is_frequentist or model.family.link.is_linear:
-        return at_mean, gradient, 0.0
+        return _Effect(at_mean, gradient, np.zeros(1))
     rows = eta.shape[1]
     count = min(rows, max(int(REPRESENTATIVES * share), _FEWEST_REPRESENTATIVES))
     few = np.argsort(eta.sum(0))[((np.arange(count) + 0.5) * rows / count).astype(int)]
     few_at_mean, few_gradient = expansion(values[:, few], eta[:, few])
     drawn = values[:, few] @ posterior.draws[:, model.layout.weights].T + offsets[:, few, None]
     exact = effect(expected(drawn, posterior.draws, posterior.block_sds))
-    return (
+    return _Effect(
         at_mean,
         gradient,
         exact - few_at_mean[:, None] - few_gradient @ (posterior.draws - posterior.mean).T,
     )
-
-
-def _is_pruned(state: FitState, name: str) -> bool:
-    """Whether ARD switched off every path from this column, which leaves no spread to report."""
-    paths = [(term, gamma) for term, gamma in state.terms_with_gamma() if name in term.inputs]
-    return not state.details.samples_scales and all(term.has_pruned(name, gamma) for term, gamma in paths)

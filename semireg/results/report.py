@@ -9,6 +9,9 @@ from typing import Any, Self
 import pandas as pd
 
 _WIDTH = 88
+# pandas would otherwise cut a unit short, or move it away from its numbers.
+_WHOLE_CELLS: dict[str, object] = {"display.max_colwidth": None}
+_WHOLE_ROWS = _WHOLE_CELLS | {"display.expand_frame_repr": False, "display.max_columns": None}
 
 
 def escape_html(text: str) -> str:
@@ -43,18 +46,17 @@ class Report(pd.DataFrame):
         table, units = pd.DataFrame(self, copy=True), self.attrs.get("units")
         if units and "unit" not in table and all(name in units for name in table.index):
             table["unit"] = [units[name] for name in table.index]
-        if (modelled := self.attrs.get("modelled")) and table.columns.names == [None]:
-            return table.rename_axis(columns=modelled)
+        if (modelled := self.attrs.get("modelled")) and table.columns.names[-1] is None:
+            return table.rename_axis(columns=[*table.columns.names[:-1], modelled])
         return table
 
     def __repr__(self) -> str:
-        # pandas would otherwise cut a unit short, or hide the middle columns to make room for it.
-        with pd.option_context("display.max_colwidth", None, "display.max_columns", 20):
+        with pd.option_context(_WHOLE_ROWS if self.attrs.get("units") else _WHOLE_CELLS):
             text = repr(self.labelled())
         return "\n".join([text, *(textwrap.fill(note, _WIDTH) for note in self.attrs.get("notes", ()))])
 
     def _repr_html_(self) -> str | None:
-        with pd.option_context("display.max_colwidth", None):
+        with pd.option_context(_WHOLE_CELLS):
             table = self.labelled()._repr_html_()
         return table and table + "".join(f"<p>{escape_html(n)}</p>" for n in self.attrs.get("notes", ()))
 
@@ -65,3 +67,13 @@ class Report(pd.DataFrame):
 
     def to_html(self, *arguments: Any, **options: Any) -> Any:
         return self.labelled().to_html(*arguments, **options)
+
+    def to_markdown(self, *arguments: Any, **options: Any) -> Any:
+        table = self.labelled()
+        corner = ", ".join(str(name) for name in [*table.columns.names, *table.index.names] if name)
+        if corner and table.index.nlevels == 1:  # Markdown has no place for the columns' name
+            table = table.rename_axis(corner)
+        return table.to_markdown(*arguments, **options)
+
+    def to_latex(self, *arguments: Any, **options: Any) -> Any:
+        return self.labelled().to_latex(*arguments, **options)

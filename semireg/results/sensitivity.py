@@ -8,7 +8,8 @@ from semireg.errors import SemiregError, check_choice
 from semireg.model.allowance import Allowance
 from semireg.model.state import FitState
 from semireg.results import coefficients
-from semireg.results.coefficients import Per
+from semireg.results.comparisons import Per, comparisons
+from semireg.results.report import Report
 
 _STEPS = 20
 _SHORTEST_RANGE, _LONGEST_RANGE = 2, 10  # of ``unread``; between these it reaches just past the tipping point
@@ -32,7 +33,7 @@ def adjustments(state: FitState, allowance: Allowance) -> pd.DataFrame:
     return found[~is_intercept & ~coefficients.pruned(state)]
 
 
-def sensitivity(state: FitState, name: str, per: Per | float, alpha: float) -> pd.DataFrame:
+def sensitivity(state: FitState, name: str, per: Per | float, alpha: float) -> Report:
     allowance, ratio = state.model.allowance, state.model.family.ratio
     if allowance is None:
         raise SemiregError(
@@ -42,8 +43,10 @@ def sensitivity(state: FitState, name: str, per: Per | float, alpha: float) -> p
     slopes = adjustments(state, allowance)
     check_choice("name", name, list(slopes.index))
     slope = slopes.loc[name]
-    units = coefficients.units(state, {name: per} if isinstance(per, int | float) else per)
-    unit = units[list(state.model.linear.coefficients).index(name)]
+    compared = comparisons(state, {name: per} if isinstance(per, int | float) else per)[name]
+    if not compared.order:
+        raise SemiregError(f"sensitivity() needs a coefficient that is an effect. {name}: {compared.text}.")
+    unit = compared.unit
     margin = slope["sd"] * stdtrit(state.posterior.df or np.inf, coefficients.limits(alpha)[1])
 
     tipping_point = _tipping_point(slope["with"], margin, slope["removed"])
@@ -60,7 +63,7 @@ def sensitivity(state: FitState, name: str, per: Per | float, alpha: float) -> p
             [ratio or "difference", "lower", "upper"],
         )
     table.attrs = {"tipping_point": tipping_point, "allowed": allowance.unread, "allowed_sd": allowance.sd}
-    return table
+    return Report.of(table, state.model.modelled, notes=[f"{name}: {compared.in_words(table.columns[0])}."])
 
 
 def _tipping_point(estimate: float, margin: float, removed: float) -> float:

@@ -1,20 +1,21 @@
 """The summary of a fit, as text, HTML and LaTeX."""
 
-import html
-import re
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-lazy from statsmodels.iolib.table import SimpleTable
 
 from semireg.data.rows import DROPPED_ROWS, counts
 from semireg.model.state import FitState
 from semireg.results import coefficients
+from semireg.results.report import escape_html
 from semireg.results.sensitivity import adjustments
+lazy from semireg.results.text_table import TextTable
 
 WIDTH = 88
+_NARROWEST_PROSE = 30  # characters
+_PLAIN = (1e-3, 1e5)  # numbers outside this range get an exponent
+_FIXED = 1e-9  # a scale whose SD is less than this share of it was held at its estimate
 _LATEX = str.maketrans(
     {c: "\\" + c for c in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
@@ -45,6 +46,39 @@ class _Section:
             lines.insert(1, "-" * len(lines[0]))
         return "\n".join(lines)
 
+    def as_html(self) -> str:
+        style = ' style="text-align: left"' if self.prose else ""
+
+        def row(cells: list[str], tag: str) -> str:
+            texts = (escape_html(" ".join(cell.splitlines())) for cell in cells)
+            return "<tr>" + "".join(f"<{tag}{style}>{text}</{tag}>" for text in texts) + "</tr>"
+
+        head = [row(self.header, "th")] if self.header else []
+        return "\n".join(
+            ['<table class="simpletable">', *head, *(row(r, "td") for r in self.rows), "</table>"]
+        )
+
+    def as_latex(self) -> str:
+        def row(cells: list[str]) -> str:
+            return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+
+        others = len(self.rows[0]) - 1
+        layout = "l" * others + r"p{0.5\linewidth}" if self.prose else "l" + "r" * others
+        head = [row(self.header), r"\midrule"] if self.header else []
+        body = [r"\toprule", *head, *map(row, self.rows), r"\bottomrule"]
+        return "\n".join([rf"\begin{{tabular}}{{{layout}}}", *body, r"\end{tabular}"])
+
+    def as_table(self) -> TextTable:
+        cells, align = (
+            [[" ".join(cell.splitlines()) for cell in row] for row in self.rows],
+            "l" if self.prose else "r",
+        )
+        style = {"data_aligns": "l" + align * (len(cells[0]) - 1), "header_align": align, "data_fmts": ["%s"]}
+        plain = {"colsep": "  ", "table_dec_above": None, "table_dec_below": None}
+        table = TextTable(cells, self.header, txt_fmt=style | plain)
+        table.html, table.latex = self.as_html(), self.as_latex()
+        return table
+
 
 class Summary:
     """Prints as text and shows as HTML in a notebook."""
@@ -52,26 +86,10 @@ class Summary:
     def __init__(self, title: str, sections: list[_Section], notes: list[str]) -> None:
         self._title, self._sections, self._notes = title, sections, notes
 
-    def _tables(self, escape: Callable[[str], str]) -> list[SimpleTable]:
-        tables = []
-        for section in self._sections:
-            cells = [[escape(" ".join(cell.splitlines())) for cell in row] for row in section.rows]
-            header = section.header and [escape(cell) for cell in section.header]
-            aligns = "l" + ("l" if section.prose else "r") * (len(cells[0]) - 1)
-            style = {
-                "data_aligns": aligns,
-                "header_align": "l" if section.prose else "r",
-                "data_fmts": ["%s"],
-            }
-            text = style | {"colsep": "  ", "table_dec_above": None, "table_dec_below": None}
-            markup = style | {"data_fmts": ["<td>%s</td>"]}
-            tables.append(SimpleTable(cells, header, txt_fmt=text, html_fmt=markup))
-        return tables
-
     @property
-    def tables(self) -> list[SimpleTable]:
+    def tables(self) -> list[TextTable]:
         """The parts as statsmodels tables. The second holds the coefficients."""
-        return self._tables(str)
+        return [section.as_table() for section in self._sections]
 
     def as_text(self) -> str:
         parts = [section.as_text() for section in self._sections]
@@ -81,23 +99,12 @@ class Summary:
         return "\n".join(line.rstrip() for line in text.rstrip().splitlines())
 
     def as_html(self) -> str:
-        def escape(text: str) -> str:
-            # Notebooks read $...$ and \(...\) as mathematics, unless an element interrupts them.
-            return re.sub(r"[$\\]", r"<span>\g<0></span>", html.escape(text))
-
-        tables = [
-            re.sub("<(t[dh])>", r'<\1 style="text-align: left">', table.as_html())
-            if section.prose
-            else table.as_html()
-            for table, section in zip(self._tables(escape), self._sections, strict=True)
-        ]
-        notes = [f"<p>{escape(note)}</p>" for note in self._notes]
         return "\n".join(
             [
                 '<div class="semireg-summary">',
-                f"<p><b>{escape(self._title)}</b></p>",
-                *tables,
-                *notes,
+                f"<p><b>{escape_html(self._title)}</b></p>",
+                *(section.as_html() for section in self._sections),
+                *(f"<p>{escape_html(note)}</p>" for note in self._notes),
                 "</div>",
             ]
         )
@@ -105,23 +112,7 @@ class Summary:
     def as_latex(self) -> str:
         """Needs the booktabs package."""
         lines = [r"\begin{center}", rf"\textbf{{{self._title.translate(_LATEX)}}}", ""]
-        for section in self._sections:
-            count = len(section.rows[0])
-            layout = "l" * (count - 1) + r"p{0.5\linewidth}" if section.prose else "l" + "r" * (count - 1)
-            rows = [
-                " & ".join(c.translate(_LATEX) for c in row) + r" \\"
-                for row in [section.header or [], *section.rows]
-            ]
-            head = [rows[0], r"\midrule"] if section.header else []
-            lines += [
-                rf"\begin{{tabular}}{{{layout}}}",
-                r"\toprule",
-                *head,
-                *rows[1:],
-                r"\bottomrule",
-                r"\end{tabular}",
-                "",
-            ]
+        lines += [section.as_latex() + "\n" for section in self._sections]
         return "\n".join([*lines, r"\end{center}", *(note.translate(_LATEX) + "\n" for note in self._notes)])
 
     __str__ = __repr__ = as_text
@@ -130,7 +121,8 @@ class Summary:
 
 def _wrapped(rows: list[list[str]]) -> list[list[str]]:
     room = max(
-        WIDTH - sum(max(map(len, column)) + 2 for column in zip(*(row[:-1] for row in rows), strict=True)), 30
+        WIDTH - sum(max(map(len, column)) + 2 for column in zip(*(row[:-1] for row in rows), strict=True)),
+        _NARROWEST_PROSE,
     )
     return [
         [*(row[:-1] if i == 0 else [""] * (len(row) - 1)), line]
@@ -144,7 +136,7 @@ def _wrapped(rows: list[list[str]]) -> list[list[str]]:
 def _number(value: float) -> str:
     if np.isnan(value):
         return ""
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+    return f"{value:.4f}" if value == 0 or _PLAIN[0] <= abs(value) < _PLAIN[1] else f"{value:.3e}"
 
 
 def summary(state: FitState, alpha: float) -> Summary:
@@ -174,7 +166,7 @@ def _about(state: FitState) -> _Section:
     lines = {
         "Formula": model.formula,
         "Family": f"{model.family.name}, {model.family.link.name} link",
-        "Modelled": model.family.describe(model.outcome.label),
+        "Modelled": model.modelled,
         "Method": details.title,
         "Rows": rows,
         "Intervals": f"cluster-robust, by {details.clustered_by} ({details.clusters:,} clusters)"
@@ -218,7 +210,7 @@ def _scales(state: FitState, bounds: list[float]) -> _Section:
         spread = [draws[name].std(), *draws[name].quantile(bounds)]
         # Some are held at their estimate, which an interval of no width would misstate.
         rows.append(
-            [name, _number(value), *(map(_number, spread) if spread[0] > 1e-9 * abs(value) else [""] * 3)]
+            [name, _number(value), *(map(_number, spread) if spread[0] > _FIXED * abs(value) else [""] * 3)]
         )
     return _Section(_interval_header(state, bounds), rows)
 

@@ -23,6 +23,7 @@ from semireg.formula.parser import Formula
 from semireg.plots import performance
 from semireg.results.coefficients import limits
 from semireg.results.prediction import labelled
+from semireg.results.report import Report
 from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers
@@ -190,7 +191,8 @@ def resample(
     scores = each.quantile([0.5, 0.25, 0.75]).T.set_axis(
         ["median", "lower_quartile", "upper_quartile"], axis=1
     )
-    return Resampling(scores.assign(iqr=scores["upper_quartile"] - scores["lower_quartile"]), each)
+    scores["iqr"] = scores["upper_quartile"] - scores["lower_quartile"]
+    return Resampling(Report.of(scores, cohort.family.describe(parsed.outcome.label)), each)
 
 
 def test_sets(split: Array) -> list[Array]:

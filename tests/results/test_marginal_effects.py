@@ -108,3 +108,15 @@ def test_missing_rows_and_no_predictor(data):
     pd.testing.assert_frame_equal(found, fit.marginal_effects(data[1:]))
     with pytest.raises(SemiregError, match="no tabular predictor"):
         semireg.fit("malignant ~ 1", data, "mle").marginal_effects(data)
+
+
+@pytest.mark.parametrize("term", ["np.sqrt(x)", "I(x ** 0.3)", "np.log(x + 0.01)", "s(np.sqrt(x), k=4)"])
+@pytest.mark.parametrize(("unit", "rise"), [(1, 1), (0.125, 0.1)])
+def test_a_transform_that_is_steep_at_zero_gets_the_effect_of_a_rise(term, unit, rise):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": unit * rng.poisson(1, 400)})
+    rows["y"] = np.sqrt(rows.x / unit) - 1 > rng.logistic(size=400)
+    fit = semireg.fit(f"y ~ {term}", rows, "mle")
+    found = fit.marginal_effects(rows).loc["x"]
+    assert found.change == f"rise of {rise}"
+    assert found.estimate == pytest.approx((fit.predict(rows + rise) - fit.predict(rows)).mean())

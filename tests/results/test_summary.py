@@ -92,6 +92,17 @@ def test_markup_stays_text_in_html(marked_up):
     assert not any(re.search(r"\$.*\$|\\\(", text) for text in texts)
 
 
+def test_markup_stays_text_in_each_of_the_tables(marked_up):
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
+    for table in marked_up.tables:
+        parser.feed(table._repr_html_())
+        assert r"\input" not in table.as_latex_tabular() + table._repr_latex_()
+    assert tags <= {"span", "table", "tr", "td", "th"}
+    assert all(name in "".join(texts) for name in MARKUP)
+    assert MARKUP[0] in marked_up.tables[1].as_text() and MARKUP[0] in marked_up.tables[1].as_csv()
+
+
 def test_every_value_has_its_own_html_cell(marked_up):
     cells = sum(len(row) for table in marked_up.tables for row in table)
     assert len(re.findall("</t[dh]>", marked_up.as_html())) == cells
