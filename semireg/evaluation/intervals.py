@@ -1,11 +1,11 @@
 """Intervals of scores and of their differences."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit, ndtri, stdtr, stdtrit
+from scipy.special import ndtri, stdtr, stdtrit
 
 from semireg.evaluation.metrics import Kind, Metric
 from semireg.util.arrays import Array
@@ -14,8 +14,8 @@ type Limits = tuple[float, float]
 
 # An AUC is near enough to normal once the rarer outcome's count, times min(AUC, 1 - AUC), reaches this.
 _ENOUGH_MISRANKED = 20
-# A concordance's variance is taken to be at least this share of what Hanley and McNeil's model gives.
-_LEAST_VARIANCE = 0.5
+# The variance that unseen hard cases would add, as a share of the most that they could. Set by simulation.
+_HARD_CASES = 0.28
 _HALVINGS = 30  # of the range in which a limit is sought
 _BOUNDS = {Kind.AT_MOST_ONE: (-np.inf, 1.0), Kind.SHARE: (0.0, 1.0), Kind.CONCORDANCE: (0.0, 1.0)}
 
@@ -119,10 +119,10 @@ class Sampling:
         return rarer * min(concordance, 1 - concordance) < _ENOUGH_MISRANKED
 
     def _concordance(self, metric: Metric) -> Limits:
-        """DeLong's variance, summed by group, on the logit scale and with Satterthwaite's df.
+        """A score interval around DeLong's variance, which is summed by group and has Satterthwaite's df.
 
-        A sample that lacks its hard cases has both a high estimate and a small variance. So the limits also
-        reach as far as a score interval's, which does not rest on that variance.
+        A sample that lacks its hard cases has both a high estimate and a small variance. So a value nearer
+        to 1/2 is tested with the variance that such cases would add, and a farther one as Wilson's is.
         """
         estimate, sides = metric.estimate, (self._commonest, ~self._commonest)
         units = np.arange(len(self.y)) if self.groups is None else self.groups
@@ -133,24 +133,25 @@ class Sampling:
             own = np.bincount(units, metric.influence * side) * np.sqrt((1 - 1 / rows) / (1 - 1 / count))
             totals += own
             parts.append(Variance(own @ own, count - 1))
-        t = stdtrit(satterthwaite(parts).df, 1 - self.alpha / 2)
-        margin = t * np.sqrt(totals @ totals * (1 + self.instability)) / (estimate * (1 - estimate))
-        lower, upper = expit(logit(estimate) + np.array([-margin, margin]))
-        least = [_score_limit(estimate, end, sides[0].sum(), sides[1].sum(), self._z) for end in (0.0, 1.0)]
-        return np.fmin(lower, least[0]), np.fmax(upper, least[1])
+        t, z = stdtrit(satterthwaite(parts).df, 1 - self.alpha / 2), ndtri(1 - self.alpha / 2)
+        observed, per_unit = totals @ totals, sum(1 / (part.df + 1) for part in parts)
+
+        def is_plausible(value: float) -> bool:
+            spread, own = value * (1 - value), estimate * (1 - estimate)
+            if spread < own:
+                margin = t**2 * observed * spread / own
+            else:
+                margin = t**2 * observed + z**2 * _HARD_CASES * (spread - own) * per_unit
+            return bool((value - estimate) ** 2 < margin * (1 + self.instability))
+
+        return _last(is_plausible, estimate, 0.0), _last(is_plausible, estimate, 1.0)
 
 
-def _score_limit(estimate: float, end: float, first: int, second: int, z: float) -> float:
-    """The AUC, towards ``end``, that is ``z`` of its own standard errors from the estimate.
-
-    The variance is Hanley and McNeil's, with the classes' counts replaced by their mean as Newcombe has it.
-    """
-    inside, outside = estimate, end
+def _last(holds: Callable[[float], bool], inside: float, outside: float) -> float:
+    """The last value that ``holds``, on the way from ``inside`` to ``outside``."""
     for _ in range(_HALVINGS):
-        auc = (inside + outside) / 2
-        shared = ((first + second) / 2 - 1) * ((1 - auc) / (2 - auc) + auc / (1 + auc))
-        variance = _LEAST_VARIANCE * auc * (1 - auc) * (1 + shared) / (first * second)
-        inside, outside = (auc, outside) if (auc - estimate) ** 2 < z**2 * variance else (inside, auc)
+        middle = (inside + outside) / 2
+        inside, outside = (middle, outside) if holds(middle) else (inside, middle)
     return inside
 
 

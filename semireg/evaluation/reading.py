@@ -61,6 +61,8 @@ def read(fits: Sequence[Fitted], data: Data | None, groups: Groups = None, jackk
         found.append(predicted(fit, table, response, places if hold_out else None, jackknife))
         most = max(most, int((places != NEW).sum()))
     notes = [f"Intervals allow for the rows of one {grouped_by} being alike."] if grouped_by else []
+    if groups is None and codes is None and any(fit._state.details.clustered_by for fit in fits):
+        notes.append("The fit's groups are absent from these rows, so intervals take them as independent.")
     if most:
         how = (
             "They are scored by their held-out predictions."
@@ -118,7 +120,10 @@ def _training_rows(fits: Sequence[Fitted], groups: Groups) -> Scored:
             f"the fit did not use groups={groups!r}, so it has not kept them. Fit it with them."
         )
     rows = score_training_rows(state, training, slice(None))
-    return Scored([rows], _if_shared(codes), ["The training rows are scored by their held-out predictions."])
+    codes, notes = _if_shared(codes), ["The training rows are scored by their held-out predictions."]
+    if codes is not None:
+        notes.append("Intervals allow for the rows of one group being alike.")
+    return Scored([rows], codes, notes)
 
 
 def complete(states: Sequence[FitState], data: Data, groups: Groups) -> Complete:

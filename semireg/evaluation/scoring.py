@@ -127,6 +127,6 @@ def _warn_if_degenerate(rows: HeldOut, groups: Array | None, found: dict[tuple[s
     elif any(metric.kind is Kind.CONCORDANCE and metric.estimate in (0, 1) for metric in found.values()):
         warn(
             "perfect_discrimination",
-            "the predictions separate these rows perfectly, so the interval of the AUC or concordance rests on "
-            "their number alone. Score more rows, and look for a predictor that gives the outcome away.",
+            "the predictions separate these rows perfectly, so the interval of the AUC or concordance rests "
+            "on their number alone. Score more rows, and look for a predictor that gives the outcome away.",
         )

@@ -14,6 +14,10 @@ from semireg.results.coefficients import limits
 from semireg.util.arrays import Array
 
 _EVENTS_FOR_FOUR_KNOTS, _EVENTS_FOR_FIVE_KNOTS = 60, 300
+_OUTER_KNOT, _TAIL = 0.05, 0.005  # shares of the predictions beyond each outer knot, and not drawn
+_POINTS = 200
+_COINCIDENT = 1e-6  # knots nearer than this share of the range are one
+_TOLERANCE, _SINGULAR = 1e-8, 1e-6  # of the coefficients; the least information in any direction
 
 
 class CalibrationCurve(NamedTuple):
@@ -37,18 +41,18 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
     events = min(y.sum(), (1 - y).sum()) if rows.family.predicts_risk else np.count_nonzero(y)
     most = 3 + int(events >= _EVENTS_FOR_FOUR_KNOTS) + int(events >= _EVENTS_FOR_FIVE_KNOTS)
     for count in range(min(most, distinct), 1, -1):
-        knots = np.quantile(eta, np.linspace(0.05, 0.95, count))
-        if np.diff(knots).min() <= 1e-6 * np.ptp(eta):
+        knots = np.quantile(eta, np.linspace(_OUTER_KNOT, 1 - _OUTER_KNOT, count))
+        if np.diff(knots).min() <= _COINCIDENT * np.ptp(eta):
             if count > 2:
                 continue
             knots = np.array([eta.min(), eta.max()])
-        x, tolerance = _basis(knots, eta), 1e-8 * (1 + np.abs(eta).max())
+        x, tolerance = _basis(knots, eta), _TOLERANCE * (1 + np.abs(eta).max())
         change, settled = solve_canonical(
             link, x, eta, np.ones((1, len(y))), (y @ x)[None], np.zeros((1, count)), tolerance
         )
         fitted = link.inverse(eta + x @ change[0])
         information = (x.T * link.variance(fitted)) @ x
-        if settled and np.linalg.eigvalsh(information)[0] > 1e-6:
+        if settled and np.linalg.eigvalsh(information)[0] > _SINGULAR:
             break
     else:
         raise SemiregError(
@@ -63,7 +67,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
         if len(parts) <= count:
             raise SemiregError(f"a calibration band needs more than {count} groups. Leave groups= out.")
         covariance = covariance @ parts.T @ parts @ covariance * len(parts) / (len(parts) - 1)
-    grid = np.linspace(np.quantile(eta, 0.005), np.quantile(eta, 0.995), 200)
+    grid = np.linspace(np.quantile(eta, _TAIL), np.quantile(eta, 1 - _TAIL), _POINTS)
     at = _basis(knots, grid)
     centre, se = grid + at @ change[0], np.sqrt(((at @ covariance) * at).sum(1))
     lower, upper = (link.inverse(centre + score * se) for score in scores)
