@@ -63,6 +63,8 @@ class Family(Record):
     predicts_risk: ClassVar[bool] = False  # whether a prediction is the probability of one event
     least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD
     intercept_absorbed_by: ClassVar[str | None] = None  # parameters that are reported in its place
+    # If this family fixes the variance at the mean, the one to use where counts vary more.
+    overdispersed_alternative: ClassVar[str | None] = None
     nodes: ClassVar[int] = 15  # quadrature points that integrate out a random intercept
     notes: ClassVar[tuple[str, ...]] = ()  # for the foot of the summary
 

@@ -83,6 +83,7 @@ class Counts(Family):
 @FAMILIES.register
 class Poisson(Counts, tag="family.poisson"):
     name = "poisson"
+    overdispersed_alternative = "negbinomial"
     stan = StanCode(
         "target += dot_product(weights .* value, eta) - dot_product(weights, exp(eta)) - log_factorials[1];",
         vectors=("value", "log_factorials"),

@@ -13,6 +13,7 @@ PRUNED = 0.01  # a learnt block with fewer effective parameters than this is swi
 _FIRST_SD, _SMALLEST_SD, _LARGEST_SD = 0.4, 1e-5, 1e3
 # Where the estimate of a scale is zero its log has no mode. The penalty ``_BARRIER / scale`` gives it one.
 _BARRIER = 1e-7
+_MOST_USED = 0.9  # share of the rows
 _MOST_UPDATES, _SETTLED = 300, 1e-5  # the latter in effective parameters
 
 
@@ -28,6 +29,7 @@ class BlockPrior:
         blocks = regression.blocks
         self.scales: Array = np.array([block.scale for block in blocks])
         self.learnt: Array = np.array([block.learnt for block in blocks], bool)
+        self.design_effects: Array = np.array([block.design_effect for block in blocks])
         self.floors: Array = np.array(
             [max(b.floor, _SMALLEST_SD * b.scale) if b.learnt else 0 for b in blocks]
         )
@@ -80,13 +82,15 @@ class BlockPrior:
     def update(self, point: Array, gamma: Array) -> None:
         """One step towards the SDs that maximise the evidence, times their prior if they have one."""
         sds, learnt = self.sds.copy(), self.learnt
-        squares: Array = self._by_block(self._deviation(point) ** 2)[learnt]
+        squares: Array = self._by_block(self._deviation(point) ** 2)[learnt] / self.design_effects[learnt]
         counts: Array = gamma[learnt]
         if self.bayesian:
             squares += sds[learnt] ** 2
             counts += 1 - half_t(np.log(sds[learnt]), self.scales[learnt]).slope
         elif self.regression.family.least_squares and self.regression.group is None:
-            self.logdet_gradient[0] = gamma.sum()  # the residual variance is divided by rows - gamma
+            # The residual variance is divided by rows - gamma, and a clustered weight uses up several rows.
+            used = min(gamma @ self.design_effects, _MOST_USED * self.regression.response.count)
+            self.logdet_gradient[0] = max(gamma.sum(), used)
         variances: Array = squares / counts.clip(1e-12)
         sds[learnt] = np.sqrt(variances).clip(self.floors[learnt], _LARGEST_SD * self.scales[learnt])
         self.set_sds(sds)

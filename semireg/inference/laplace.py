@@ -43,6 +43,13 @@ class Laplace:
     def layout(self) -> Layout:
         return self.regression.layout
 
+    @property
+    def free(self) -> Array:
+        """Which parameters are near normal. The log of a scale that the data cannot tell from zero is not."""
+        free = (self.covariance.diagonal() < 1) & (self.precision.diagonal() > 1)
+        free[self.layout.weights] = True
+        return free
+
     def block_sds(self, log_learnt: Array) -> Array:
         """Every block's SD, (draws, blocks), given the logs of the learnt ones."""
         sds = np.tile(self.sds, (len(log_learnt), 1))

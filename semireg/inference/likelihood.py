@@ -28,6 +28,14 @@ class QuadraticApproximation(NamedTuple):
     information: Array
 
 
+class InformationTerms(NamedTuple):
+    """A unit's information about the weights is the sum of ``weight * outer(row, row)`` over its terms."""
+
+    rows: Array
+    weights: Array
+    units: Array
+
+
 @dataclass(frozen=True)
 class Likelihood(ABC):
     """A sum over independent units. ``theta`` is (draws, parameters), and ``point`` one row of it."""
@@ -59,6 +67,9 @@ class Likelihood(ABC):
     @abstractmethod
     def unit_scores(self, point: Array) -> Array:
         """Each unit's gradient, (units, parameters)."""
+
+    @abstractmethod
+    def information_terms(self, point: Array) -> InformationTerms: ...
 
     @abstractmethod
     def take(self, units: Array, factors: Array) -> Self:
@@ -141,13 +152,15 @@ class RowLikelihood(Likelihood):
         return np.vstack([tile.found.value for tile in self._tiles(theta)]) * self.response.weights[:, None]
 
     def unit_scores(self, point: Array) -> Array:
-        parts = []
+        scores, start = np.empty((self.size, len(point)), order="F"), 0
         for tile in self._tiles(point[None]):
-            by_weights = np.empty((len(tile.weights), self.layout.n_weights))
+            part, weights = scores[start : start + len(tile.weights)], tile.weights[:, None]
             for own, design, slope in zip(self.predictor_columns, tile.designs, tile.slopes, strict=True):
-                by_weights[:, own] = design * slope
-            parts.append(np.hstack([by_weights, *tile.found.by_aux]) * tile.weights[:, None])
-        return np.vstack(parts)
+                part[:, self.layout.weights][:, own] = design * (slope * weights)
+            for place, slope in enumerate(tile.found.by_aux, start=self.layout.aux.start):
+                part[:, place] = slope[:, 0] * tile.weights
+            start += len(part)
+        return scores
 
     def take(self, units: Array, factors: Array) -> Self:
         response = self.response[units]
@@ -171,15 +184,20 @@ class RowLikelihood(Likelihood):
                 information[_cells(columns[k], columns[j])] += between.T
         return QuadraticApproximation(float(value), gradient, information)
 
-    def leverages(self, point: Array, root: Array) -> Array:
-        """Each row's share in the information, given a ``root`` of the weights' covariance."""
-        parts = []
-        for tile in self._tiles(point[None]):
-            moves = np.stack(
-                [x @ root[own] for x, own in zip(tile.designs, self.predictor_columns, strict=True)]
-            )
-            parts.append(np.einsum("jkr,jrp,krp->r", self._curvature(tile, point), moves, moves))
-        return np.concatenate(parts)
+    def information_terms(self, point: Array) -> InformationTerms:
+        units = np.arange(self.size)
+        if not self.family.multi_predictor:
+            eta = (self.design @ point[self.layout.weights] + self.offset)[:, None]
+            curvature = self.family.curvature(self.response.column(), eta, point[self.layout.aux, None])
+            return InformationTerms(self.design, curvature[:, 0] * self.response.weights, units)
+        curvature = np.concatenate(
+            [self._curvature(tile, point) for tile in self._tiles(point[None])], axis=2
+        )
+        values, vectors = np.linalg.eigh(curvature.T)
+        rows = np.empty((*values.shape, self.layout.n_weights))
+        for k, own in enumerate(self.predictor_columns):
+            rows[..., own] = vectors[:, k, :, None] * self.design[:, None, own]
+        return InformationTerms(rows.reshape(values.size, -1), values.ravel(), units.repeat(values.shape[1]))
 
     def _curvature(self, tile: _Tile, point: Array) -> Array:
         """Weighted, as (predictors, predictors, rows)."""

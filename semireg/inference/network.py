@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from semireg.inference import newton
+from semireg.inference.design_effect import SETTLED, WorkingIntercept
 from semireg.inference.evidence import PRUNED, BlockPrior
-from semireg.inference.laplace import Laplace
+from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.likelihood import QuadraticApproximation
 from semireg.inference.merging import likelihood_of
 from semireg.inference.regression import Block
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, spans
 from semireg.util.records import Record
 
 WARM_UP = 8  # steps before the first update, so that the net has something for the evidence to judge
@@ -66,14 +67,15 @@ class Trained:
     gamma: Array
     log_evidence: float
     converged: bool
+    design_effect: float = 1.0
 
 
 class _Problem:
     """The regression plus a net on some of the inputs. A point is (regression's weights, net, auxiliary)."""
 
-    def __init__(self, base: Laplace, inputs: Array, sizes: Array, hidden: int) -> None:
+    def __init__(self, base: Laplace, inputs: Array, sizes: Array, hidden: int, effects: Array) -> None:
         regression = base.regression
-        self.start, self.hidden = regression.width, hidden
+        self.start, self.hidden, self.base_value = regression.width, hidden, base.fit.value
         self.stop = self.start + (inputs.shape[1] + 2) * hidden
         merged = likelihood_of(regression.extend(inputs, 0.0, ()))
         self.inputs, self.share = (
@@ -81,12 +83,14 @@ class _Problem:
             merged.response.weights / merged.response.count,
         )
         self.likelihood = merged.with_columns(merged.design[:, : self.start], merged.offset)
+        self.design_effect = effects.max(initial=1.0)  # any hidden unit may read the most clustered input
         blocks = [Block("input", int(size) * hidden, _SCALE) for size in sizes]
         blocks += [
-            Block("bias", hidden, _SCALE, floor=_LEAST_BIAS_SD),
+            Block("bias", hidden, _SCALE, floor=_LEAST_BIAS_SD / np.sqrt(self.design_effect)),
             Block("output", hidden, _SCALE * regression.effect_scale),
         ]
-        learnt = tuple(replace(block, learnt=True) for block in blocks)
+        each = zip(blocks, [*effects, self.design_effect, self.design_effect], strict=True)
+        learnt = tuple(replace(block, learnt=True, design_effect=float(effect)) for block, effect in each)
         self.prior = BlockPrior(
             replace(regression, design=np.empty((0, self.stop)), blocks=regression.blocks + learnt)
         )
@@ -103,6 +107,12 @@ class _Problem:
         )
         design = np.hstack([self.likelihood.design, jacobian])
         return self.likelihood.with_columns(design, offset).expand(point)
+
+    def log_evidence(self, fit: QuadraticApproximation, point: Array) -> float:
+        """With the gain in fit discounted by the design effect."""
+        prior = self.prior
+        gain = fit.value + prior.log_density(point) - prior.logdet_gradient @ point[self.stop :]
+        return prior.log_evidence(fit, point) - (1 - 1 / self.design_effect) * (gain - self.base_value)
 
     def log_posterior(self, point: Array) -> float:
         value = self.layer(point).value(self.inputs)
@@ -134,16 +144,48 @@ def _damping_factor(achieved: float) -> float:
     return 1.0 if achieved > 0.25 else 2.0
 
 
-def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[int, int]) -> Trained:
-    """Train from one random start. Input ``i`` has ``sizes[i]`` columns, which share a precision."""
+def train(
+    base: Laplace,
+    inputs: Array,
+    sizes: Array,
+    hidden: int,
+    seed: tuple[int, int],
+    clusters: Array | None = None,
+) -> Trained:
+    """Train from one random start. Input ``i`` has ``sizes[i]`` columns, which share a precision.
+
+    With ``clusters``, the precisions are tuned under a working random intercept.
+    """
+    if clusters is None:
+        return _train(base, inputs, sizes, hidden, seed, np.ones(len(sizes)))
+
+    def design_effects(working: WorkingIntercept) -> Array:
+        return np.array([working.design_effect(inputs[:, span]) for span in spans(sizes)])
+
+    effects = design_effects(WorkingIntercept.estimate(base, clusters))
+    net = _train(base, inputs, sizes, hidden, seed, effects)
+    if (effects > 1).any() and net.gamma[:-2].any():
+        # What the net explains of the differences between clusters was no random intercept after all.
+        value = net.layer.value(inputs)
+        rest = approximate(base.regression.extend(inputs[:, :0], value - value.mean(), ()))
+        lower = design_effects(WorkingIntercept.estimate(rest, clusters, net.gamma.sum()))
+        if (lower < SETTLED * effects).any():
+            return _train(base, inputs, sizes, hidden, seed, lower)
+    return net
+
+
+def _train(
+    base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[int, int], effects: Array
+) -> Trained:
     rng, width, others = np.random.default_rng(seed), base.regression.width, len(base.sds)
     own_sds = np.array([*[len(sizes) ** -0.5] * len(sizes), 1.0, base.regression.effect_scale])
     net = rng.standard_normal((inputs.shape[1] + 2, hidden)) * np.repeat(own_sds, [*sizes, 1, 1])[:, None]
     net[-1] /= np.sqrt(hidden)
     point = np.concatenate([base.mode[base.layout.weights], net.ravel(), base.mode[base.layout.scales]])
-    active, problem = np.ones(len(sizes), bool), _Problem(base, inputs, sizes, hidden)
+    active, problem = np.ones(len(sizes), bool), _Problem(base, inputs, sizes, hidden, effects)
+    own_sds /= np.sqrt(problem.prior.design_effects[others:])  # so as to weigh as much against the rows
     problem.prior.set_sds(np.concatenate([problem.prior.sds[:others], own_sds]))
-    ceiling = LARGEST_OUTPUT * base.regression.effect_scale / np.sqrt(hidden)
+    ceiling = LARGEST_OUTPUT * base.regression.effect_scale / np.sqrt(hidden * problem.design_effect)
     damping, gain, history = _FIRST_DAMPING, np.inf, []
     for step in range(MOST_STEPS + 1):
         prior, fit = problem.prior, problem.expand(point)
@@ -151,7 +193,7 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
             gamma = prior.effective_parameters(
                 newton.inverse(prior.add_to(fit, point).information[: problem.stop, : problem.stop])
             )
-            history.append(prior.log_evidence(fit, point))
+            history.append(problem.log_evidence(fit, point))
             steady = len(history) > _STEADY_STEPS and np.ptp(history[-_STEADY_STEPS:]) < _STEADY_RANGE
             converged = steady and gain < _SMALL_GAIN
             if converged or step == MOST_STEPS:
@@ -161,7 +203,8 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
             if (gone := gamma[others:-2] < PRUNED).any():
                 point = np.delete(point, width + np.flatnonzero(np.repeat(gone, sizes[active] * hidden)))
                 active[np.flatnonzero(active)[gone]] = False
-                problem = _Problem(base, inputs[:, np.repeat(active, sizes)], sizes[active], hidden)
+                left = inputs[:, np.repeat(active, sizes)]
+                problem = _Problem(base, left, sizes[active], hidden, effects[active])
                 problem.prior.set_sds(np.delete(prior.sds, others + np.flatnonzero(gone)))
                 problem.prior.logdet_gradient, fit = prior.logdet_gradient, problem.expand(point)
         point, damping, gain = problem.climb(point, problem.prior.add_to(fit, point), damping)
@@ -169,4 +212,11 @@ def train(base: Laplace, inputs: Array, sizes: Array, hidden: int, seed: tuple[i
     weights[np.repeat(active, sizes)] = layer.weights
     sds, counts, kept = np.zeros(len(sizes) + 2), np.zeros(len(sizes) + 2), np.append(active, [True, True])
     sds[kept], counts[kept] = prior.sds[others:], gamma[others:]
-    return Trained(replace(layer, weights=weights), sds, counts, history[-1], bool(converged))
+    return Trained(
+        replace(layer, weights=weights),
+        sds,
+        counts,
+        history[-1],
+        bool(converged),
+        float(problem.design_effect),
+    )

@@ -44,6 +44,7 @@ class Posterior(Record, tag="posterior"):
     """``draws`` is (draws, parameters), chain after chain; ``block_sds`` is (draws, blocks).
 
     With ``df``, it is the sampling distribution of a point estimate, and its intervals are t intervals.
+    With few groups a contrast ``c`` has fewer degrees of freedom: ``c' covariance c / c' inverse_df c``.
     """
 
     mean: Array
@@ -53,6 +54,7 @@ class Posterior(Record, tag="posterior"):
     components: IndependentComponents | None = None
     df: float | None = None
     chains: int = 1
+    inverse_df: Array | None = None
 
     def validate(self) -> None:
         size, count = len(self.mean), len(self.draws)
@@ -61,6 +63,7 @@ class Posterior(Record, tag="posterior"):
         require(self.components is None or len(self.components.loadings) == size, "weights")
         require(count > 1 and self.chains > 0 and count % self.chains == 0, "draws")
         require(self.df is None or self.df > 0, "rows")
+        require(self.inverse_df is None or has_shape(self.inverse_df, size, size), "weights")
         sds = self.block_sds
         require(sds.ndim == 2 and len(sds) in (1, count) and sds.dtype == float, "prior scales")
 
@@ -81,7 +84,7 @@ class Posterior(Record, tag="posterior"):
     def from_draws(cls, draws: Array, block_sds: Array, chains: int = 1) -> Posterior:
         return cls(draws.mean(0), np.atleast_2d(np.cov(draws.T)), draws, block_sds, chains=chains)
 
-    def rescaled(self, matrix: Array, df: float) -> Posterior:
+    def rescaled(self, matrix: Array) -> Posterior:
         """With ``matrix`` applied to every deviation from the mean."""
         return replace(
             self,
@@ -89,7 +92,6 @@ class Posterior(Record, tag="posterior"):
             draws=self.mean + (self.draws - self.mean) @ matrix.T,
             components=self.components
             and replace(self.components, loadings=matrix @ self.components.loadings),
-            df=self.df and min(self.df, df),
         )
 
     def plus_normal(self, shift: Array, direction: Array, seed: int) -> Posterior:
@@ -116,6 +118,7 @@ class Posterior(Record, tag="posterior"):
             covariance=self.covariance[np.ix_(kept, kept)],
             draws=self.draws[:, kept],
             components=self.components and replace(self.components, loadings=self.components.loadings[kept]),
+            inverse_df=None if self.inverse_df is None else self.inverse_df[np.ix_(kept, kept)],
         )
 
     @cached_property
@@ -129,6 +132,11 @@ class Posterior(Record, tag="posterior"):
         """Enough draws for a prediction's mean, though not its tails. For a point estimate, that alone."""
         return replace(self, draws=self.thin(self.draws, self.mean), block_sds=self.thin(self.block_sds))
 
+    @cached_property
+    def typical_block_sds(self) -> Array:
+        """Their geometric mean, (1, blocks), which a long tail does not move."""
+        return np.exp(np.log(self.block_sds).mean(0, keepdims=True))
+
     def thin(self, draws: Array, mean: Array | None = None) -> Array:
         """The draws that ``thinned`` keeps, moved to have exactly this ``mean``."""
         # Sobol points are even in any leading run, whereas chains must be thinned.
@@ -140,6 +148,22 @@ class Posterior(Record, tag="posterior"):
         """The SD of each ``rows @ w``."""
         width = rows.shape[1]
         return np.sqrt(np.einsum("ij,ij->i", rows @ self.covariance[:width, :width], rows).clip(0))
+
+    def degrees(self, rows: Array) -> Array:
+        """The degrees of freedom of each ``rows @ w``."""
+        most, width = self.df or np.inf, rows.shape[1]
+        if self.inverse_df is None:
+            return np.full(len(rows), most)
+        form = np.einsum("ij,ij->i", rows @ self.inverse_df[:width, :width], rows)
+        return (1 / (form / (self.sd(rows) ** 2).clip(1e-300)).clip(1e-12, 1)).clip(max=most)
+
+    def critical_values(self, rows: Array, probabilities: Sequence[float]) -> Array:
+        """Quantiles of t or the normal for each ``rows @ w``: (rows, quantiles), or one row for all."""
+        if self.inverse_df is not None:
+            return stdtrit(self.degrees(rows)[:, None], probabilities)
+        if self.df and self.df < np.inf:
+            return stdtrit(self.df, [probabilities])
+        return ndtri([probabilities])
 
     def summarise(
         self,
@@ -163,10 +187,10 @@ class Posterior(Record, tag="posterior"):
         rest = np.arange(len(rows))
         if self.components is not None:
             sd, skewness, kurtosis = self._cumulants(self.components, rows)
-            scores = stdtrit(self.df, probabilities) if self.df and self.df < np.inf else ndtri(probabilities)
-            result[:, 1:] = centre[:, None] + np.hypot(sd, extra)[:, None] * _cornish_fisher(
-                scores, skewness, kurtosis
-            )
+            scores = self.critical_values(rows, probabilities)
+            if not self.is_frequentist:
+                scores = _cornish_fisher(scores[0], skewness, kurtosis)
+            result[:, 1:] = centre[:, None] + np.hypot(sd, extra)[:, None] * scores
             rest = np.flatnonzero((np.abs(skewness) > _MOST_SKEWNESS) | (np.abs(kurtosis) > _MOST_KURTOSIS))
             if link and averaged:
                 result[:, 0] = _average(link, centre, sd, skewness, kurtosis)

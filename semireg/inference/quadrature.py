@@ -14,7 +14,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from semireg.families.base import LogLikelihood
-from semireg.inference.likelihood import TILE, Likelihood, QuadraticApproximation
+from semireg.inference.likelihood import TILE, InformationTerms, Likelihood, QuadraticApproximation
 from semireg.util.arrays import Array
 
 _MOST_STEPS = 100
@@ -181,21 +181,33 @@ class GroupedLikelihood(Likelihood):
         width = self.layout.n_weights
         value, gradient, information = 0.0, np.zeros(len(point)), np.zeros((width, width))
         for nodes, mean, deviation in self._node_scores(point):
-            part, share = nodes.part, nodes.share[..., 0]
-            factors, design = self.factors[part.groups], self.design[part.rows]
+            factors, design = self.factors[nodes.part.groups], self.design[nodes.part.rows]
             value += factors @ nodes.value[:, 0]
             gradient += factors @ mean
-            curvature = self.family.curvature(
-                self.response.column(part.rows), nodes.eta[..., 0], point[self.layout.aux, None]
-            )
-            expected = (curvature * (share * factors[:, None])[part.member]).sum(1) * self.response.weights[
-                part.rows
-            ]
-            lost = (deviation[..., :width] * np.sqrt(share * factors[:, None])[..., None]).reshape(
-                share.size, width
-            )
+            expected, lost = self._louis(nodes, deviation, point)
             information += (design.T * expected) @ design - lost.T @ lost
         return QuadraticApproximation(float(value), gradient, information)
+
+    def _louis(self, nodes: _Nodes, deviation: Array, point: Array) -> tuple[Array, Array]:
+        """Each row's expected curvature, and a root of what is lost by not knowing the intercepts."""
+        part, width = nodes.part, self.layout.n_weights
+        share = nodes.share[..., 0] * self.factors[part.groups, None]
+        curvature = self.family.curvature(
+            self.response.column(part.rows), nodes.eta[..., 0], point[self.layout.aux, None]
+        )
+        expected = (curvature * share[part.member]).sum(1) * self.response.weights[part.rows]
+        return expected, (deviation[..., :width] * np.sqrt(share)[..., None]).reshape(share.size, width)
+
+    def information_terms(self, point: Array) -> InformationTerms:
+        terms = []
+        for nodes, _, deviation in self._node_scores(point):
+            part, (expected, lost) = nodes.part, self._louis(nodes, deviation, point)
+            groups = np.arange(self.size)[part.groups].repeat(nodes.share.shape[1])
+            terms += [
+                (self.design[part.rows], expected, self.group[part.rows]),
+                (lost, -np.ones(len(lost)), groups),
+            ]
+        return InformationTerms(*map(np.concatenate, zip(*terms, strict=True)))
 
     def intercepts(self, point: Array) -> InterceptMoments:
         means, sds, slopes = [], [], []

@@ -18,7 +18,9 @@ class Block(Record, tag="block"):
     """Columns whose weights are independent N(0, sd^2), and which add to one of the family's predictors.
 
     A fixed block has ``sd = scale``. A learnt block's ``sd`` is a parameter with a half-t prior of
-    that scale; where it is estimated, it stays above ``floor``.
+    that scale; where it is estimated, it stays above ``floor``. The weights of a block that ``is_grouping``
+    are random intercepts. Where rows are clustered, the noise in the weights is ``design_effect`` times what
+    the likelihood says, and a learnt SD allows for that.
     """
 
     name: str
@@ -27,6 +29,8 @@ class Block(Record, tag="block"):
     learnt: bool = False
     floor: float = 0.0
     predictor: int = 0
+    is_grouping: bool = False
+    design_effect: float = 1.0
 
     def validate(self) -> None:
         require(0 <= self.size <= MAX_COLUMNS and self.predictor >= 0, "blocks")

@@ -10,18 +10,22 @@ from threadpoolctl import ThreadpoolController
 from semireg.data.digests import joined_groups
 from semireg.errors import SemiregError, listing
 from semireg.inference.adaptive_prior import adapt_prior
+from semireg.inference.dependence import allow_for_dependence
+from semireg.inference.design_effect import tuned
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
+from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Regression
-from semireg.inference.sandwich import cluster_stretch
 from semireg.inference.separation import runaway_direction
 from semireg.model.allowance import find_allowance
+from semireg.model.group_average import GroupAverage
 from semireg.model.model import Model
 from semireg.model.problem import Problem
 from semireg.model.profile import TableProfile
 from semireg.model.state import Details, FitState
 from semireg.model.training_rows import Step, TrainingRows
 from semireg.terms.base import FitContext, Learner, Stage
+from semireg.terms.group_effects import GroupEffects
 from semireg.terms.linear import Linear
 from semireg.terms.linear_prior import describe_priors, linear_columns
 from semireg.util.notices import Notice
@@ -47,11 +51,12 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
             laplace = adapt_prior(laplace, linear_columns(linear, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
-        # Smooths and networks learn beside the random intercept, so they do not take over its part.
+        # Smooths and networks learn beside a real or working random intercept, so as not to take its part.
+        working = None if problem.intercepts.terms else problem.clusters
         grouped = replace(context.regression, group=problem.intercepts.integrated)
         context = _learn(later, replace(context, regression=grouped), steps)
         with _blas_threads(context.regression):
-            laplace = approximate(context.regression, method.samples_scales)
+            laplace = tuned(context.regression, working, method.samples_scales)
     with _blas_threads(context.regression):
         solution = _solve(laplace, problem, method, run)
         posterior, group_effects = problem.intercepts.split(solution.posterior, laplace)
@@ -68,6 +73,12 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         profile=TableProfile.learn(sample.table, sample.variables),
         allowance=allowance,
     )
+    design = model.join(list(columns), posterior)
+    training = TrainingRows.of(problem, steps, laplace, design)
+    if group_effects and not problem.family.link.is_linear:
+        average = _group_average(model, posterior, group_effects, training, method)
+        model = replace(model, group_average=average)
+        notices += () if average.normal else (_not_normal(model),)
     details = Details(
         method=method.name,
         title=method.title,
@@ -83,12 +94,10 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         converged=solution.converged and all(term.converged for term in terms),
         diagnostics=solution.diagnostics,
         notices=(*notices, *(notice for term in terms for notice in term.notices), *solution.notices),
-        blocks=context.regression.blocks,
+        blocks=laplace.regression.blocks,
         gamma=laplace.gamma,
         sampler=solution.sampler,
     )
-    design = model.join(list(columns), posterior)
-    training = TrainingRows.of(problem, steps, laplace, design)
     return FitState(model, posterior, details, group_effects), training
 
 
@@ -103,17 +112,36 @@ def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> F
 
 
 def _solve(laplace: Laplace, problem: Problem, method: Method, run: Run) -> Solution:
-    solution = method.solve(laplace, run)
+    solution = allow_for_dependence(method.solve(laplace, run), laplace, problem.clusters)
     posterior, notices = solution.posterior, solution.notices
-    if problem.clusters is not None:
-        stretch = cluster_stretch(laplace, problem.clusters, bayesian=not posterior.is_frequentist)
-        posterior = posterior.rescaled(stretch, problem.cluster_count - 1.0)
     if not np.isfinite(posterior.covariance).all():
         raise SemiregError("the fit broke down numerically. Look for extreme values, or simplify the model.")
     if not solution.converged and not solution.sampler:  # a sampler has said so in its own terms
         text = "the fit did not converge, so its estimates may be wrong. Simplify the model."
         notices += (Notice("not_converged", text),)
-    return replace(solution, posterior=posterior, notices=notices)
+    return replace(solution, notices=notices)
+
+
+def _group_average(
+    model: Model, posterior: Posterior, effects: GroupEffects, rows: TrainingRows, method: Method
+) -> GroupAverage:
+    assert rows.group_codes is not None
+    point = posterior.mean[None]
+    sds = model.group_sds(point, posterior.typical_block_sds)[:, 0]
+    average = GroupAverage(
+        effects.spreads() if method.samples_scales else sds, np.zeros(len(sds)), np.log(sds)
+    )
+    eta = rows.design.offset + rows.design.values @ posterior.mean[model.layout.weights]
+    return average.matched(model.family, rows.response, eta, model.aux(point), rows.group_codes)
+
+
+def _not_normal(model: Model) -> Notice:
+    other = model.family.overdispersed_alternative
+    text = (
+        "the random intercepts are far from normal, as when many groups never have an event. Predictions for "
+        "new groups were matched to the observed mean, and their intervals are rough. Use groups= instead"
+    )
+    return Notice("intercepts_not_normal", text + (f", with family={other!r}." if other else "."))
 
 
 def _check_separation(laplace: Laplace, linear: Linear, method: Method) -> tuple[Notice, ...]:

@@ -17,6 +17,7 @@ from semireg.inference.layout import Layout
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import MAX_COLUMNS
 from semireg.model.allowance import Allowance
+from semireg.model.group_average import FEW_GROUPS, GroupAverage
 from semireg.model.profile import TableProfile
 from semireg.terms.base import Columns, Term
 from semireg.terms.intercepts import RandomIntercept
@@ -54,6 +55,7 @@ class Model(Record, tag="model"):
     terms: tuple[Term, ...]
     profile: TableProfile
     allowance: Allowance | None = None
+    group_average: GroupAverage | None = None
 
     def validate(self) -> None:
         kinds = {variable.name: variable.kind for variable in self.variables}
@@ -63,6 +65,7 @@ class Model(Record, tag="model"):
         require(self.linear.intercept_absorbed_by == self.family.intercept_absorbed_by, "terms")
         require(self.layout.n_weights <= MAX_COLUMNS, "weights")
         require(not self.allowance or len(self.allowance.removed) == self.layout.n_weights, "allowances")
+        require(not self.group_average or len(self.group_average.sds) == len(self.groupings), "groups")
         for term in self.terms:
             require(all(kinds.get(name) == "image" for name in term.image_columns), "columns")
             tabular = [name for expression in term.expressions for name in expression.columns]
@@ -133,6 +136,23 @@ class Model(Record, tag="model"):
         crossed = block_sds[:, block_sds.shape[1] - len(self.groupings[1:]) :].T
         first = np.exp(parameters[:, self.layout.group_sd].T)
         return np.vstack([first, np.broadcast_to(crossed, (len(crossed), len(parameters)))])
+
+    def mean(self, eta: Array, parameters: Array, block_sds: Array, new: Array | None = None) -> Array:
+        """``family.mean`` under each draw, averaged over the ``new`` groupings, or over all."""
+        new = np.ones(len(self.groupings), bool) if new is None else new
+        if not new.any():
+            return self.family.mean(eta, self.aux(parameters))
+        sds, average = self.group_sds(parameters, block_sds), self.group_average
+        if average:
+            eta = eta + new @ average.shifts
+        variances = average.variances(sds) if average else sds**2
+        return self.family.mean(eta, self.aux(parameters), np.sqrt(new @ variances))
+
+    def predicts_at_centre(self, new: Array | bool = True) -> bool:
+        """Whether a mean over draws would be ruled by their tails, so that the posterior's centre is used."""
+        few = np.array([grouping.count < FEW_GROUPS for grouping in self.groupings], bool)
+        average = self.group_average
+        return average is not None and bool(np.any((few | (not average.normal)) & new))
 
     def read_outcome(self, data: Data) -> tuple[Array, Response | None]:
         """Which rows of ``data`` have an outcome, and those outcomes as the family codes them."""

@@ -10,6 +10,7 @@ from semireg.families import Family
 from semireg.families.response import Response
 from semireg.formula.expression import Expression
 from semireg.formula.parser import Formula
+from semireg.inference.sandwich import eventful_clusters
 from semireg.model.model import outcome_table
 from semireg.terms import TERMS, Learner
 from semireg.terms.group_effects import group_levels
@@ -17,6 +18,8 @@ from semireg.terms.intercepts import InterceptsLearner, nested
 from semireg.terms.linear_learner import LinearLearner
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
+
+_FEW_WITH_EVENTS = 10  # groups
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,15 @@ class Problem:
             text = (
                 f"cluster-robust intervals from only {self.cluster_count} groups are rough. "
                 "Prefer a random intercept, (1 | group)."
+            )
+            found.append(Notice("few_groups", text))
+        elif (
+            self.cluster_count
+            and (count := eventful_clusters(self.response, self.clusters)) < _FEW_WITH_EVENTS
+        ):
+            text = (
+                f"only {count} of the {self.cluster_count:,} groups have the rarer outcome, so "
+                "cluster-robust intervals rest on those few, and are rough."
             )
             found.append(Notice("few_groups", text))
         return tuple(found)

@@ -54,8 +54,8 @@ def coefficient_draws(state: FitState) -> pd.DataFrame:
 
 
 def p_values(state: FitState) -> pd.Series:
-    found = estimates(state, [])
-    return pd.Series(2 * stdtr(state.posterior.df, -(found["mean"] / found["sd"]).abs()), found.index)
+    found, df = estimates(state, []), state.posterior.degrees(rows(state))
+    return pd.Series(2 * stdtr(df, -(found["mean"] / found["sd"]).abs()), found.index)
 
 
 def scale_draws(state: FitState, parameters: Array | None = None) -> pd.DataFrame:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from semireg.data.markers import default_reference
 from semireg.data.rows import complete_rows
@@ -35,6 +34,7 @@ _NEAR, _FLOATS_APART = 1e-7, 16  # a slope's step: as a share of the range, and 
 _WIDER, _PROPORTIONAL = 16.0, 0.85
 _STEEPER = 2.0  # a slope that is this many times the effect of a rise misleads
 _MANY_TIED = 0.02  # the share of rows at one value, as at a dose of 0, that makes it more than a measurement
+_ONE_SD = (0.1587, 0.8413)  # the quantiles one SD either side of a normal's mean
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,13 @@ def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
             block = np.tile([0.0, np.nan, np.nan, np.nan], (len(at_mean), 1))
         elif posterior.is_frequentist:
             se = posterior.sd(gradient)
-            bounds = at_mean[:, None] + np.outer(se, stdtrit(posterior.df, probabilities))
+            bounds = at_mean[:, None] + se[:, None] * posterior.critical_values(gradient, probabilities)
             block = np.column_stack([at_mean, se, bounds])
         else:
             draws = at_mean[:, None] + gradient @ (posterior.draws - posterior.mean).T + rest
             block = np.column_stack([draws.mean(1), draws.std(1), quantiles(draws, probabilities)])
+            if model.predicts_at_centre():  # the draws have no moments to speak of
+                block[:, 0], block[:, 1] = at_mean, np.diff(quantiles(draws, _ONE_SD))[:, 0] / 2
         classes = pd.Index(model.family.prediction_labels or [0], name="class")
         blocks.append(
             pd.DataFrame(block, classes, ["estimate", "se", "lower", "upper"]).assign(change=change.text)
@@ -207,12 +209,11 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
 def _average(state: FitState, values: Array, offsets: Array, size: float, share: float) -> _Effect:
     """Over the rows of one batch, which are this ``share`` of all."""
     model, posterior = state.model, state.posterior
-    typical_sds = np.sqrt((posterior.block_sds**2).mean(0, keepdims=True))
+    typical_sds = posterior.typical_block_sds
 
     def expected(eta: Array, parameters: Array, block_sds: Array = typical_sds) -> Array:
         """(2, rows, draws) to (classes, 2, rows, draws)."""
-        spread = np.sqrt((model.group_sds(parameters, block_sds) ** 2).sum(0)) if model.groupings else None
-        found = model.family.mean(eta.reshape(-1, eta.shape[-1]), model.aux(parameters), spread)
+        found = model.mean(eta.reshape(-1, eta.shape[-1]), parameters, block_sds)
         return found.reshape(-1, *eta.shape)
 
     def effect(found: Array) -> Array:

@@ -13,6 +13,7 @@ from semireg.errors import SemiregError, check_choice, check_flag
 from semireg.inference.likelihood import TILE
 from semireg.inference.merging import distinct
 from semireg.inference.posterior import quantiles
+from semireg.inference.small_sample import widening
 from semireg.model.model import Design
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
@@ -142,14 +143,18 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
     thinned, pattern = _thinned(state), (codes < 0) @ 2 ** np.arange(codes.shape[1])
     for alike in (np.flatnonzero(pattern == value) for value in np.unique(pattern)):
         new = codes[alike[0]] < 0
-        for rows in (alike[part] for part in chunks(len(alike), TILE // len(thinned.posterior.draws))):
-            result[rows, 0] = _expected(
-                thinned, link_draws(thinned, design[rows], codes[rows]), new, request
-            ).mean(-1)
+        central = _at_centre(state) if model.predicts_at_centre(new) else thinned
+        for rows in (alike[part] for part in chunks(len(alike), TILE // len(central.posterior.draws))):
+            eta = link_draws(central, design[rows], codes[rows])
+            result[rows, 0] = _expected(central, eta, new, request).mean(-1)
         for rows in (
             alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
         ):
             eta = link_draws(state, design[rows], codes[rows])
+            if posterior.inverse_df is not None and new.all():
+                centre = eta.mean(1, keepdims=True)  # the draws are normal, but the interval is t's
+                wider = widening(posterior.degrees(design.values[rows]), request.probabilities[-1])
+                eta = centre + (eta - centre) * wider[:, None]
             if design.disagreement[rows].any():
                 eta += np.outer(design.disagreement[rows], posterior.normal_scores[::-1])
             result[rows, 1:] = quantiles(_expected(state, eta, new, request), request.probabilities).swapaxes(
@@ -165,6 +170,14 @@ def _thinned(state: FitState) -> FitState:
     return replace(state, posterior=posterior.thinned, group_effects=effects)
 
 
+def _at_centre(state: FitState) -> FitState:
+    """With the posterior's mean as its only draw."""
+    posterior, effects = state.posterior, state.group_effects
+    centre = replace(posterior, draws=posterior.mean[None], block_sds=posterior.typical_block_sds)
+    effects = effects and replace(effects, crossed_draws=effects.crossed_mean[None])
+    return replace(state, posterior=centre, group_effects=effects)
+
+
 def link_draws(state: FitState, design: Design, codes: Array | None) -> Array:
     """The link scale, with the intercepts of the groups that ``codes`` knows: (rows, draws)."""
     eta = design.values @ state.posterior.draws[:, state.model.layout.weights].T + design.offset[:, None]
@@ -178,8 +191,7 @@ def _expected(state: FitState, eta: Array, new: Array, request: Request) -> Arra
     model, posterior = state.model, state.posterior
     if request.linear:
         return eta[:, None]
-    spread = np.sqrt(new @ model.group_sds(posterior.draws, posterior.block_sds) ** 2) if new.any() else None
-    return model.family.mean(eta, model.aux(posterior.draws), spread).reshape(-1, *eta.shape).swapaxes(0, 1)
+    return model.mean(eta, posterior.draws, posterior.block_sds, new).reshape(-1, *eta.shape).swapaxes(0, 1)
 
 
 def _new_outcome(state: FitState, design: Design, codes: Array | None, request: Request) -> Array:

@@ -195,7 +195,7 @@ def _coefficients(state: FitState, bounds: list[float]) -> _Section:
         for name, values, off in zip(found.index, found.to_numpy(), coefficients.pruned(state), strict=True)
     ]
     if df is not None:
-        letter = "t" if df < np.inf else "z"
+        letter = "t" if df < np.inf or state.posterior.inverse_df is not None else "z"
         header[3:3] = [letter, f"P>|{letter}|"]
         for row, ratio, p in zip(
             rows, found["mean"] / found["sd"], coefficients.p_values(state), strict=True

@@ -9,7 +9,7 @@ from semireg.data.schema import read_columns
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table
 from semireg.inference.posterior import Posterior
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, spans
 from semireg.util.records import Record, has_shape, require
 
 _JOINT = "\x1f"  # joins the labels of combined columns; no label holds it
@@ -63,6 +63,11 @@ class GroupEffects(Record, tag="group_effects"):
         starts = np.cumsum([0, *map(len, self.labels[1:])])[:-1]
         others = self.crossed_draws.T[starts + codes[:, 1:]] * (codes[:, 1:, None] >= 0)
         return own * (first >= 0)[:, None] + others.sum(1)
+
+    def spreads(self) -> Array:
+        """The SD of each grouping's own intercepts. It is known well even with few groups."""
+        crossed = [self.crossed_draws[:, span] for span in spans(map(len, self.labels[1:]))]
+        return np.sqrt([self.mean.var() + np.mean(self.sd**2), *(draws.var(1).mean() for draws in crossed)])
 
     def table(self, names: list[str], posterior: Posterior) -> pd.DataFrame:
         moves = np.hstack([posterior.draws, self.crossed_draws])

@@ -139,7 +139,8 @@ class InterceptsLearner(Learner):
             regression = replace(regression, group=None)
         for term, levels in zip(self.terms, self.levels, strict=True):
             if regression.group is None or not term.is_largest:
-                block = Block(term.name, term.count, SCALE_PRIOR * regression.effect_scale, learnt=True)
+                scale = SCALE_PRIOR * regression.effect_scale
+                block = Block(term.name, term.count, scale, learnt=True, is_grouping=True)
                 regression = regression.extend(np.eye(term.count)[levels.codes], 0.0, (block,))
             context = context.add(term, term.columns(context.table), regression)
         return context

@@ -17,6 +17,7 @@ from semireg.families.response import Response
 from semireg.formula.call import Call, Signature
 from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor
+from semireg.inference.design_effect import tuned
 from semireg.inference.evidence import PRUNED
 from semireg.inference.laplace import Laplace, approximate, row_information
 from semireg.inference.network import Layer, Trained, train
@@ -132,7 +133,7 @@ class MLPLearner(CallLearner):
         return cls(call.label, replace(raw, means=values.mean(0), spread=spread), int(hidden))
 
     def learn(self, context: FitContext) -> FitContext:
-        inputs, base = self.inputs.values(context.table), approximate(context.regression)
+        inputs, base = self.inputs.values(context.table), tuned(context.regression, context.groups)
         own = [frozenset(factor.expression.columns) for factor in self.inputs.factors]
         shared = np.repeat([names in context.linear_inputs for names in own], self.inputs.sizes)
         net, predictors = self._train(base, inputs, context, frozenset().union(*own))
@@ -154,7 +155,7 @@ class MLPLearner(CallLearner):
         # Direct paths keep some uncertainty about inputs that the evidence pruned.
         direct = direct[:, ~shared & sampled]
         blocks = (
-            Block(self.label, len(mode), 1.0),
+            Block(self.label, len(mode), 1.0, design_effect=net.design_effect),
             Block(self.label, direct.shape[1], unit / np.sqrt(len(own)), learnt=True),
             Block(self.label, len(predictors), SLOPE_SD * unit),
         )
@@ -191,13 +192,16 @@ class MLPLearner(CallLearner):
             for j, names in enumerate(context.linear_inputs)
             if not names <= used
         ]
-        problems = [(base, inputs, self.hidden)] * starts
+        groups = context.groups  # for the outcome, a real random intercept does the working one's job
+        problems = [(base, inputs, self.hidden, groups if base.regression.group is None else None)] * starts
         problems += [
-            (_about_its_mean(column), inputs[rows], _HIDDEN) for column in columns if np.ptp(column) > 0
+            (_about_its_mean(column), inputs[rows], _HIDDEN, None if groups is None else groups[rows])
+            for column in columns
+            if np.ptp(column) > 0
         ]
         jobs = (
-            delayed(train)(start, values, self.inputs.sizes, hidden, (context.run.seed, i))
-            for i, (start, values, hidden) in enumerate(problems)
+            delayed(train)(start, values, self.inputs.sizes, hidden, (context.run.seed, i), clusters)
+            for i, (start, values, hidden, clusters) in enumerate(problems)
         )
         nets = []
         with bar(self.label, len(problems), context.run.progress) as progress:
@@ -205,7 +209,12 @@ class MLPLearner(CallLearner):
                 nets.append(net)
                 progress.update()
         best = max(nets[:starts], key=lambda net: (net.converged, net.log_evidence))
-        return best, tuple(net.layer for net in nets[starts:] if net.gamma[:-2].any())
+        # A few dozen patients are easily fitted by chance, so there a net must beat a constant's evidence.
+        return best, tuple(
+            net.layer
+            for net, (constant, *_) in zip(nets[starts:], problems[starts:], strict=True)
+            if net.gamma[:-2].any() and (net.design_effect == 1 or net.log_evidence > constant.log_evidence)
+        )
 
 
 def _about_its_mean(column: Array) -> Laplace:

@@ -55,15 +55,19 @@ def trial():
 @pytest.mark.parametrize(
     ("outcome", "family", "model"), [("y", "gaussian", smf.ols), ("event", "bernoulli", smf.logit)]
 )
-def test_clustered_errors_are_statsmodels(trial, outcome, family, model):
+def test_clustered_errors_are_a_plain_jackknife(trial, outcome, family, model):
     formula = f"{outcome} ~ x + treated"
-    theirs = model(formula, trial).fit(
-        cov_type="cluster", cov_kwds={"groups": trial.patient}, **({"disp": 0} if model == smf.logit else {})
-    )
-    assert_allclose(
-        semireg.fit(formula, trial, "mle", family=family, groups="patient").bse, theirs.bse, rtol=1e-5
-    )
-    assert_allclose(semireg.fit(formula, trial, family=family, groups="patient").bse, theirs.bse, rtol=0.08)
+    data = trial.assign(g=np.sqrt(5 * trial.patient).astype(int))  # 25 clusters of unequal size
+
+    def estimates(rows):
+        return model(formula, rows).fit(**({"disp": 0} if model == smf.logit else {})).params
+
+    moves = np.array([estimates(data[data.g != g]) for g in set(data.g)]) - estimates(data).to_numpy()
+    expected = np.sqrt((len(moves) - 1) * (moves**2).mean(0))
+    fit = semireg.fit(formula, data, "mle", family=family, groups="g")
+    assert_allclose(fit.bse, expected, rtol=1e-4 if family == "gaussian" else 0.02)  # one step, not a refit
+    bayesian = semireg.fit(formula, data, family=family, groups="g").conf_int()
+    assert_allclose(np.diff(bayesian), np.diff(fit.conf_int()), rtol=0.08)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -94,11 +98,12 @@ def test_few_clusters_are_warned_of(trial):
 
 def test_gaussian_intercepts_are_statsmodels(trial):
     ours = semireg.fit("y ~ x + treated + (1 | patient)", trial, "mle", family="gaussian")
-    theirs = smf.mixedlm("y ~ x + treated", trial, groups="patient").fit(reml=False, gtol=1e-8)
+    model = smf.mixedlm("y ~ x + treated", trial, groups="patient")
+    theirs = model.fit(gtol=1e-8)
     assert_allclose(ours.params, theirs.fe_params, atol=1e-5)
     assert_allclose(ours.bse, theirs.bse_fe, rtol=1e-3)
     assert_allclose(ours.scales, np.sqrt([theirs.scale, theirs.cov_re.iloc[0, 0]]), rtol=1e-4)
-    assert ours.llf == pytest.approx(theirs.llf, abs=1e-5)
+    assert ours.llf == pytest.approx(model.fit(reml=False, gtol=1e-8).llf, abs=1e-5)
     assert_allclose(ours.predict(trial, conditional=True), theirs.fittedvalues, atol=1e-4)
     assert_allclose(
         ours.group_effects()["mean"], [theirs.random_effects[g].iloc[0] for g in range(120)], atol=1e-4

@@ -61,9 +61,10 @@ def visits():
 
 
 def test_poisson_with_offset(visits):
-    ours = semireg.fit(
-        "mdvis ~ lncoins + idp + disea + offset(np.log(years))", visits, "mle", family="poisson"
-    )
+    with pytest.warns(semireg.SemiregWarning, match="overdispersed.*too narrow"):
+        ours = semireg.fit(
+            "mdvis ~ lncoins + idp + disea + offset(np.log(years))", visits, "mle", family="poisson"
+        )
     theirs = smf.poisson("mdvis ~ lncoins + idp + disea", visits, exposure=visits.years).fit(disp=0)
     assert_same_fit(ours, theirs)
     assert_allclose(ours.rate_ratios()["rate_ratio"], np.exp(theirs.params[1:]), 1e-6)

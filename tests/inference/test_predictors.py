@@ -15,8 +15,9 @@ from semireg.families.response import Response
 from semireg.inference.laplace import approximate
 from semireg.inference.merging import likelihood_of
 from semireg.inference.methods.base import Run
+from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Block, Regression
-from semireg.inference.sandwich import cluster_stretch
+from semireg.inference.sandwich import robust
 from semireg.inference.separation import runaway_direction
 from semireg.util.arrays import namespace
 
@@ -95,13 +96,19 @@ def test_each_posterior_is_close_to_it(method):
     assert_allclose(np.sqrt(solution.posterior.covariance.diagonal()), PEER.bse.ravel(), rtol=0.06)
 
 
-def test_cluster_robust_errors_are_the_sandwich():
-    clusters, laplace = np.arange(900) // 3, approximate(multinomial())
-    stretch = cluster_stretch(laplace, clusters, bayesian=False)
-    totals = PEER.model.score_obs(PEER.params.ravel(order="F")).reshape(300, 3, 6).sum(1)
-    expected = np.sqrt((PEER.cov_params() @ totals.T @ totals @ PEER.cov_params()).diagonal())
-    found = np.sqrt((stretch @ laplace.covariance @ stretch.T).diagonal())
-    assert_allclose(found, expected.reshape(2, 3).T.ravel(), rtol=0.02)
+def test_cluster_robust_errors_are_the_jackknife():
+    clusters, laplace = np.arange(900) // 30, approximate(multinomial())
+    plain = Posterior.normal(laplace.mode, laplace.covariance, laplace.sds, 0, np.inf)
+    totals = PEER.model.score_obs(PEER.params.ravel(order="F")).reshape(30, 30, 6).sum(1)
+    others = (sm.MNLogit(Y[clusters != g], X[clusters != g]) for g in range(30))
+    moves = np.array(
+        [
+            np.linalg.solve(m.hessian(PEER.params.ravel(order="F")), u)
+            for m, u in zip(others, totals, strict=True)
+        ]
+    )
+    found = np.sqrt(robust(plain, laplace, clusters, np.eye(6)).covariance.diagonal())
+    assert_allclose(found, np.sqrt(29 / 30 * (moves**2).sum(0)).reshape(2, 3).T.ravel(), rtol=1e-4)
 
 
 def test_separation_is_found_in_one_predictor():

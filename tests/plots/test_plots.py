@@ -78,6 +78,7 @@ def test_every_plot_renders_names_as_text_on_new_or_given_axes(fit, data):
 @pytest.mark.parametrize(
     ("outcome", "family"), [("grade", "ordinal"), ("thickness", "gaussian"), ("visits", "poisson")]
 )
+@pytest.mark.filterwarnings("ignore:.*the counts are overdispersed")  # they lack their exposure
 def test_other_families(data, outcome, family):
     fit = semireg.fit(f"{outcome} ~ age * sex", data, "mle", family=family)
     for found in (

@@ -21,6 +21,7 @@ def data():
     ("outcome", "family", "model"),
     [("malignant", "bernoulli", smf.logit), ("visits", "poisson", smf.poisson)],
 )
+@pytest.mark.filterwarnings("ignore:.*the counts are overdispersed")  # they lack their exposure
 def test_matches_statsmodels(data, outcome, family, model, monkeypatch):
     monkeypatch.setattr(prediction, "BATCH", 300)
     formula = f"{outcome} ~ sex + age + size + east"

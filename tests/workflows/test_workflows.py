@@ -119,6 +119,7 @@ def test_a_frozen_backbone_sees_each_image_once():
     ("outcome", "family"),
     [("grade", "ordinal"), ("thickness", "gaussian"), ("visits", "poisson"), ("visits", "negbinomial")],
 )
+@pytest.mark.filterwarnings("ignore:.*the counts are overdispersed")  # they lack their exposure
 def test_every_family(data, outcome, family):
     formula = f"{outcome} ~ age + size"
     found, fit = cross_validate(formula, data, 3, family=family), semireg.fit(formula, data, family=family)

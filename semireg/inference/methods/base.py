@@ -35,13 +35,18 @@ class Run:
 
 @dataclass(frozen=True)
 class Solution:
-    """``sampler`` holds a value for each draw, such as whether it diverged."""
+    """``sampler`` holds a value for each draw, such as whether it diverged.
+
+    A method that gives the random intercepts' SDs no posterior returns the ``refitted`` approximation on
+    which its covariance rests. Its intervals then get between-group degrees of freedom.
+    """
 
     posterior: Posterior
     diagnostics: dict[str, float]
     converged: bool
     notices: tuple[Notice, ...] = ()
     sampler: dict[str, Array] = field(default_factory=dict)
+    refitted: Laplace | None = None
 
 
 class Method(ABC):

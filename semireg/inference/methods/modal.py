@@ -6,9 +6,11 @@ import numpy as np
 
 from semireg.errors import check_count
 from semireg.inference import newton
+from semireg.inference.edf import corrected_edf
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, DefaultPrior, Method, Run, Solution
 from semireg.inference.posterior import Posterior
+from semireg.inference.variance_components import marginal_log_likelihood, refit
 from semireg.util.arrays import Array
 
 
@@ -26,16 +28,21 @@ class MLE(Method):
         return "maximum likelihood"
 
     def solve(self, laplace: Laplace, run: Run) -> Solution:
-        regression = laplace.regression
-        rows, used, llf, df = regression.response.count, float(laplace.gamma.sum()), laplace.fit.value, np.inf
-        count = used + len(laplace.mode[laplace.layout.scales])
+        regression, crossed = laplace.regression, sum(b.is_grouping for b in laplace.regression.blocks)
+        # Models are compared by their plain likelihoods, also where the estimates are REML's.
+        is_restricted = regression.group is not None and any(block.learnt for block in regression.blocks)
+        plain = refit(laplace, restricted=False) if is_restricted else laplace
+        rows, llf, df = regression.response.count, marginal_log_likelihood(plain), np.inf
+        count = corrected_edf(plain)
         if regression.family.least_squares and regression.group is None:
             # As in least squares: t intervals, and a likelihood at the biased variance, which is not counted.
-            count, df = used, max(rows - used, 1e-9)
+            used = float(laplace.gamma.sum())
+            df = max(rows - used, 1e-9)
             llf += (rows * np.log(rows / df) - used) / 2
+        else:
+            count += len(laplace.mode[laplace.layout.scales]) + crossed
         diagnostics = {"llf": llf, "aic": 2 * count - 2 * llf, "bic": np.log(rows) * count - 2 * llf}
-        posterior = Posterior.normal(laplace.mode, _covariance(laplace), laplace.sds, run.seed, float(df))
-        return Solution(posterior, diagnostics, laplace.converged)
+        return _solution(plain, run, diagnostics, float(df))
 
 
 @METHODS.register
@@ -64,15 +71,21 @@ class EvidenceARD(Method):
         return self.restarts
 
     def solve(self, laplace: Laplace, run: Run) -> Solution:
-        posterior = Posterior.normal(laplace.mode, _covariance(laplace), laplace.sds, run.seed)
         diagnostics = {"log_evidence": laplace.log_evidence, "gamma": float(laplace.gamma.sum())}
-        return Solution(posterior, diagnostics, laplace.converged)
+        return _solution(laplace, run, diagnostics)
+
+
+def _solution(laplace: Laplace, run: Run, diagnostics: dict[str, float], df: float | None = None) -> Solution:
+    """With random intercepts the covariance is REML's. So are the estimates if Gaussian, as in lme4."""
+    refitted = None if laplace.regression.group is None else refit(laplace, restricted=True)
+    spread = refitted or laplace
+    estimate = spread if laplace.regression.family.least_squares else laplace
+    posterior = Posterior.normal(estimate.mode, _covariance(spread), estimate.sds, run.seed, df)
+    return Solution(posterior, diagnostics, laplace.converged and spread.converged, refitted=refitted)
 
 
 def _covariance(laplace: Laplace) -> Array:
-    """A scale that the data cannot tell from zero is far from log-normal, so it is held fixed."""
-    free = (laplace.covariance.diagonal() < 1) & (laplace.precision.diagonal() > 1)
-    free[laplace.layout.weights] = True
-    covariance = np.zeros_like(laplace.covariance)
-    covariance[np.ix_(free, free)] = newton.inverse(laplace.precision[np.ix_(free, free)])
+    """Scales that are not free are held fixed."""
+    covariance, free = np.zeros_like(laplace.covariance), np.ix_(laplace.free, laplace.free)
+    covariance[free] = newton.inverse(laplace.precision[free])
     return covariance

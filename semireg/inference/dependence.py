@@ -1,0 +1,47 @@
+"""The correction that a fit's intervals get: for clusters, for overdispersion, or for few groups."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from semireg.inference.dispersion import overdispersion
+from semireg.inference.laplace import Laplace
+from semireg.inference.methods.base import Solution
+from semireg.inference.regression import Regression
+from semireg.inference.sandwich import robust
+from semireg.inference.small_sample import with_degrees
+from semireg.inference.variance_components import between_group_df, intercept_columns
+from semireg.util.arrays import Array
+from semireg.util.notices import Notice
+
+
+def allow_for_dependence(solution: Solution, laplace: Laplace, clusters: Array | None) -> Solution:
+    laplace = solution.refitted or laplace
+    posterior, regression = solution.posterior, laplace.regression
+    # Degrees of freedom are found for each weight. Unlike a coefficient, it has no units or origin.
+    contrasts = np.eye(regression.width)[~intercept_columns(regression)]
+    if clusters is not None:
+        return replace(solution, posterior=robust(posterior, laplace, clusters, contrasts))
+    if ratio := overdispersion(laplace):
+        is_plain_mle = posterior.is_frequentist and regression.group is None  # stays as in statsmodels
+        notice = _overdispersed(regression, ratio, is_widened=not is_plain_mle)
+        if not is_plain_mle:
+            posterior = robust(posterior, laplace, None, contrasts)
+        return replace(solution, posterior=posterior, notices=(*solution.notices, notice))
+    if solution.refitted:
+        posterior = with_degrees(posterior, contrasts, between_group_df(laplace, contrasts))
+    return replace(solution, posterior=posterior)
+
+
+def _overdispersed(regression: Regression, ratio: float, is_widened: bool) -> Notice:
+    family = regression.family
+    consequence = (
+        "robust errors replace the model's; intervals for a new count stay too narrow"
+        if is_widened
+        else "these intervals are too narrow"
+    )
+    return Notice(
+        "overdispersion",
+        f"the counts are overdispersed: their variance is {ratio:.1f} times what family={family.name!r} "
+        f"assumes, so {consequence}. Use family={family.overdispersed_alternative!r}.",
+    )

@@ -1,0 +1,35 @@
+"""Whether counts vary more than their family allows."""
+
+import numpy as np
+from scipy.special import chdtrc
+
+from semireg.inference.laplace import Laplace
+
+_LEVEL = 0.005  # of the test, so that well-specified fits are left alone
+_HARMLESS = 1.1  # with this ratio, 95% intervals still cover 94%
+
+
+def overdispersion(laplace: Laplace) -> float | None:
+    """The ratio of the counts' variance to their mean, if it is clearly above 1.
+
+    The test is Dean and Lawless's (1989), weighted so that neither tiny nor huge means rule it. Under a
+    random intercept it is conditional on each group's total, which frees it from that intercept.
+    """
+    regression = laplace.regression
+    if regression.family.overdispersed_alternative is None:
+        return None
+    y, weights, rows = regression.response.value, regression.response.weights, regression.response.count
+    mean = regression.family.link.inverse(
+        regression.offset + regression.design @ laplace.mode[laplace.layout.weights]
+    )
+    leverage = np.full(len(y), min(laplace.gamma.sum() / rows, 1))
+    if (group := regression.group) is not None:
+        share = mean / np.bincount(group, weights * mean)[group]
+        mean, leverage = share * np.bincount(group, weights * y)[group], share + (1 - share) * leverage
+    scaled = weights / (1 + mean)
+    excess = scaled @ ((y - mean) ** 2 - y + leverage * mean)
+    expected = scaled * mean * (1 - leverage)
+    df = expected @ (mean / (1 + mean))  # half the variance of ``excess``
+    if df < 1 or excess < (_HARMLESS - 1) * expected.sum() or chdtrc(df, df + excess) > _LEVEL:
+        return None
+    return float(1 + excess / expected.sum())

@@ -1,0 +1,192 @@
+"""The SDs of random intercepts by restricted or plain maximum likelihood, and their degrees of freedom.
+
+REML (Patterson and Thompson 1971) integrates all the weights out of the likelihood, so that an SD does not
+lose what the coefficients have absorbed. Plain maximum likelihood integrates out only the intercepts. Both
+are exact for a Gaussian outcome, and otherwise Laplace approximations.
+
+Below, ``Z`` holds a grouping's indicators and ``V`` is the rows' covariance, as in a linear mixed model.
+``P`` is ``V^-1`` less what the integrated weights explain, and ``M = Z'PZ``.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from semireg.inference import newton
+from semireg.inference.evidence import BlockPrior
+from semireg.inference.laplace import Laplace
+from semireg.inference.likelihood import QuadraticApproximation
+from semireg.inference.quadrature import GroupedLikelihood
+from semireg.inference.regression import Regression
+from semireg.util.arrays import Array
+
+_MOST_ROUNDS = 60
+_SETTLED = 1e-4  # a relative change in the variance of a group's mean
+_SLOWEST = 0.02  # share of a step that is taken
+_TOLERANCE = 1e-10  # of Newton's method within a round
+
+
+class _Grouping(NamedTuple):
+    """``cross`` is ``Z'V^-1 X``, (groups, weights), and the others are the traces of ``M`` and ``M^2``."""
+
+    cross: Array
+    trace: float
+    trace_of_square: float
+
+    @property
+    def variance(self) -> float:
+        """Of a typical group's mean: the intercepts' variance, plus the noise of its rows."""
+        return self.trace / self.trace_of_square
+
+
+def intercept_columns(regression: Regression) -> Array:
+    """Which weights are random intercepts."""
+    blocks = regression.blocks
+    return np.repeat([block.is_grouping for block in blocks], [block.size for block in blocks])
+
+
+def refit(laplace: Laplace, restricted: bool) -> Laplace:
+    """The fit with its random intercepts' SDs estimated anew. Other blocks keep theirs.
+
+    Each round takes a step of Fisher scoring in the crossed variances, then maximises over all else.
+    """
+    regression, likelihood, weights = laplace.regression, laplace.likelihood, laplace.layout.weights
+    assert isinstance(likelihood, GroupedLikelihood)
+    crossed = np.flatnonzero([block.is_grouping for block in regression.blocks])
+    integrated, prior = intercept_columns(regression) | restricted, BlockPrior(regression)
+    prior.set_sds(laplace.sds.copy())
+    point, fit, precision, converged = laplace.mode, laplace.fit, laplace.precision, False
+    noise, absorbed, last, pace = 0.0, 0.0, np.zeros(1 + len(crossed)), np.ones(1 + len(crossed))
+    for turn in range(_MOST_ROUNDS):
+        information, variance = fit.information[weights, weights], np.exp(2 * point[-1])
+        covariance = _covariance_of(integrated, precision)
+        first = _first_grouping(likelihood, point, covariance)
+        noise = noise or max(first.variance - variance, 1e-9 * variance)
+        slope = float(np.vdot(first.cross @ covariance, first.cross))
+        steps, sizes = [slope * (variance + noise) - absorbed], [1 + absorbed]
+        for block in crossed:
+            span = regression.spans[block]
+            own, before = _crossed_grouping(information, span, covariance), prior.sds[block] ** 2
+            scoring = (fit.gradient[span] @ fit.gradient[span] - own.trace) / own.trace_of_square
+            steps.append(max(before + scoring, before / 100, prior.floors[block] ** 2) - before)
+            sizes.append(own.variance)
+        step = np.array(steps)
+        if turn > 1 and np.abs(step / sizes).max() < _SETTLED:
+            break
+        if turn > 1:  # Aitken's relaxation, since full steps can cycle
+            pace = (pace / (1 - step / np.where(last == 0, np.inf, last)).clip(0.5)).clip(_SLOWEST, 1)
+        sds, last = prior.sds.copy(), step
+        absorbed, sds[crossed] = absorbed + pace[0] * step[0], np.sqrt(sds[crossed] ** 2 + (pace * step)[1:])
+        prior.set_sds(sds)
+        if regression.family.least_squares:  # scaling both SDs alike divides the information by the square
+            prior.logdet_gradient[0] = np.vdot(covariance, information) - slope * variance
+        point, fit, precision, converged = _maximise(likelihood, prior, point, absorbed, noise)
+    else:
+        converged = False
+    return replace(
+        laplace,
+        mode=point,
+        fit=fit,
+        precision=precision,
+        covariance=newton.inverse(precision),
+        sds=prior.sds,
+        gamma=prior.effective_parameters(newton.inverse(precision[weights, weights])),
+        converged=converged,
+    )
+
+
+def _maximise(
+    likelihood: GroupedLikelihood, prior: BlockPrior, start: Array, absorbed: float, noise: float
+) -> tuple[Array, QuadraticApproximation, Array, bool]:
+    """The mode, the likelihood's expansion and the precision there, and whether it was found.
+
+    Integrating out weights adds a log volume, here ``absorbed * log(variance + noise) / 2`` in the first
+    grouping's variance. That is exact for equal groups, and otherwise ``refit`` gives it the exact slope.
+    """
+    expand = lru_cache(maxsize=1)(lambda key: likelihood.expand(np.array(key)))
+
+    def objective(point: Array) -> QuadraticApproximation:
+        value, gradient, information = prior.add_to(expand(tuple(point)), point)
+        total = np.exp(2 * point[-1]) + noise
+        share = 1 - noise / total
+        gradient[-1] += absorbed * share
+        information[-1, -1] -= 2 * absorbed * share * (1 - share)
+        return QuadraticApproximation(value + absorbed * np.log(total) / 2, gradient, information)
+
+    point, expansion, found = newton.maximise(objective, start, likelihood.layout.n_weights, _TOLERANCE)
+    return point, expand(tuple(point)), expansion.information, found
+
+
+def marginal_log_likelihood(laplace: Laplace) -> float:
+    """With all the random intercepts integrated out, as lme4 reports it."""
+    own = np.flatnonzero(intercept_columns(laplace.regression))
+    sds = np.repeat(laplace.sds, [block.size for block in laplace.regression.blocks])[own]
+    scaled = laplace.fit.information[np.ix_(own, own)] * np.outer(sds, sds) + np.eye(len(own))
+    return float(
+        laplace.fit.value - (np.sum((laplace.mode[own] / sds) ** 2) + np.linalg.slogdet(scaled)[1]) / 2
+    )
+
+
+def between_group_df(laplace: Laplace, contrasts: Array) -> Array:
+    """Satterthwaite's degrees of freedom for each contrast of the weights, from the expected information.
+
+    With equal groups, a comparison between them gets their number less the coefficients that are constant
+    within them. Unlike the observed information, this holds where the SD is estimated as zero.
+    """
+    regression, weights, likelihood = laplace.regression, laplace.layout.weights, laplace.likelihood
+    assert isinstance(likelihood, GroupedLikelihood)
+    covariance, information = (
+        newton.inverse(laplace.precision[weights, weights]),
+        laplace.fit.information[weights, weights],
+    )
+    groupings = [_first_grouping(likelihood, laplace.mode, covariance)] + [
+        _crossed_grouping(information, span, covariance)
+        for block, span in zip(regression.blocks, regression.spans, strict=True)
+        if block.is_grouping
+    ]
+    moves = covariance @ contrasts.T
+    variance = np.einsum("ij,ji->i", contrasts, moves)
+    # The share of each contrast's variance that lies between the groups, and what that share rests on.
+    shares = np.array([((g.cross @ moves) ** 2).sum(0) * g.variance / variance for g in groupings]).clip(0, 1)
+    between = np.array([g.trace * g.variance for g in groupings])
+    inverse = (shares**2 / between[:, None]).max(0)
+    if regression.family.least_squares:
+        within = max(regression.response.count - laplace.gamma.sum() - between[0], 1)
+        inverse += (1 - shares.max(0)) ** 2 / within
+    return 1 / inverse.clip(1e-12, 1)
+
+
+def _covariance_of(integrated: Array, precision: Array) -> Array:
+    """Of the ``integrated`` weights given the other parameters, with zeros for the other weights."""
+    covariance, inside = np.zeros((len(integrated),) * 2), np.ix_(*[np.flatnonzero(integrated)] * 2)
+    covariance[inside] = newton.inverse(precision[inside])
+    return covariance
+
+
+def _first_grouping(likelihood: GroupedLikelihood, point: Array, covariance: Array) -> _Grouping:
+    """The one that quadrature integrates out. ``Z'V^-1 Z`` is diagonal, and ``M`` is never formed."""
+    (_, sd, slope), precision = likelihood.intercepts(point), np.exp(-2 * point[-1])
+    diagonal, cross = precision * (1 - precision * sd**2), -precision * slope[:, likelihood.layout.weights]
+    explained, square = np.einsum("ij,ij->i", cross @ covariance, cross), covariance @ (cross.T @ cross)
+    return _floored(
+        cross,
+        diagonal,
+        diagonal.sum() - explained.sum(),
+        diagonal @ (diagonal - 2 * explained) + np.vdot(square, square.T),
+    )
+
+
+def _crossed_grouping(information: Array, span: slice, covariance: Array) -> _Grouping:
+    cross = information[span]
+    matrix = cross[:, span] - cross @ covariance @ cross.T
+    return _floored(cross, cross[:, span].diagonal(), np.trace(matrix), np.vdot(matrix, matrix))
+
+
+def _floored(cross: Array, diagonal: Array, trace: float, trace_of_square: float) -> _Grouping:
+    """Where coefficients tell all the groups apart, ``M`` is only rounding error. Keep its ratios finite."""
+    least = 1e-9 * np.abs(diagonal).max()
+    if trace < least:
+        return _Grouping(cross, least, least * float(np.abs(diagonal).max()))
+    return _Grouping(cross, float(trace), max(float(trace_of_square), trace**2 / len(cross)))
