@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Literal, TypedDict
 
 from semireg.data.rows import MISSING, check_groups
@@ -68,7 +69,7 @@ def fit(
             intervals are cluster-robust.
         missing: ``"drop"`` incomplete rows, ``"raise"`` an error, or ``"impute"`` predictors with their
             median or most frequent level.
-        device: A torch device. None takes a GPU when there is one and it pays.
+        device: A torch device, for fitting and predicting. None takes a GPU when there is one and it pays.
         seed: The same seed gives the same fit on the same machine.
         progress: Show a progress bar once work passes about a second.
         n_jobs: Workers for ensemble members, restarts and chains, as in joblib.
@@ -82,8 +83,7 @@ def fit(
     check_flag("progress", progress)
     if n_jobs is not None:
         check_count("n_jobs", n_jobs or False, -1024, 1024)
-    if device is not None and str(device) != "cpu":
-        torch_device(device)
+    _check_device(device)
     source = Source(data)
     settings, parsed = resolve_method(method), parse(formula, source, groups)
     problem = read_problem(parsed, source, kind, event, groups, missing)
@@ -94,14 +94,27 @@ def fit(
     return Fit(state, training)
 
 
-def load(path: str | os.PathLike[str], provide: Mapping[str, object] | None = None) -> Fit:
+def load(
+    path: str | os.PathLike[str], provide: Mapping[str, object] | None = None, device: Device = None
+) -> Fit:
     """Read a model that ``Fit.save`` wrote. Nothing in the file is run as code.
 
     Args:
         path: The file.
         provide: The caller's own functions and networks that the formula used, by their names there.
+        device: The torch device on which networks predict. None takes a GPU when there is one.
     """
-    return Fit(storage.load(path, provide or {}))
+    state = storage.load(path, provide or {})
+    if device is not None:
+        _check_device(device)
+        terms = tuple(term.on_device(str(device)) for term in state.model.terms)
+        state = replace(state, model=replace(state.model, terms=terms))
+    return Fit(state)
+
+
+def _check_device(device: Device) -> None:
+    if device is not None and str(device) != "cpu":  # a tabular fit on the processor needs no torch
+        torch_device(device)
 
 
 def resolve_method(method: MethodChoice) -> Method:

@@ -77,7 +77,7 @@ def _annotations(tag: str) -> dict[str, Any]:
 @cache
 def _field_types(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls)
-    return {field.name: hints[field.name] for field in fields(cls)}
+    return {field.name: hints[field.name] for field in fields(cls) if field.metadata.get("saved", True)}
 
 
 def _conforms(value: object, hint: Any) -> bool:

@@ -94,6 +94,10 @@ class Term(Record):
         """A digest of each row's image as the term sees it, by which a fit recognises its training rows."""
         return None
 
+    def on_device(self, device: str) -> Self:
+        """The term with any networks running on this torch device."""
+        return self
+
     @property
     def inputs(self) -> frozenset[str]:
         """The data columns that it reads."""

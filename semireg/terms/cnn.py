@@ -23,7 +23,7 @@ from semireg.inference.regression import Regression
 from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Learner, Stage, Term
 from semireg.util.arrays import Array, spans, torch_device
 from semireg.util.notices import Notice
-from semireg.util.records import require
+from semireg.util.records import require, unsaved
 from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.sharing import Features
 from semireg.vision.novelty import ImageProfile
@@ -54,6 +54,7 @@ class CNN(Term, tag="term.cnn"):
     history: dict[str, Array]
     unread: float = 0.0
     learnt_too_little: bool = False
+    device: str | None = unsaved()
 
     def validate(self) -> None:
         """The layers are checked when they are built, which needs torch."""
@@ -85,7 +86,10 @@ class CNN(Term, tag="term.cnn"):
 
     @cached_property
     def _committee(self) -> Committee:
-        return Committee(self.ensemble, torch_device(None))
+        return Committee(self.ensemble, torch_device(self.device))
+
+    def on_device(self, device: str) -> Self:
+        return replace(self, device=device)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_committee"}
@@ -177,7 +181,7 @@ class _LoadedLearner(CNNLearner):
         mode, kept, device = self.options.last_layer, self.plan.members, torch_device(run.device)
         task = _task(regression, context, predict_covariates=mode == "held_out")
         members = train_members(
-            self.plan, self.images, task, context.groups, run.seed, device, run.progress, run.n_jobs
+            self.plan, self.images, task, context.groups, run.seed, run.device, run.progress, run.n_jobs
         )
         if mode == "held_out":
             second = read_fixed_features(
@@ -200,6 +204,7 @@ class _LoadedLearner(CNNLearner):
             history={name: losses[:kept] for name, losses in members.history.items()},
             unread=layer.unread,
             learnt_too_little=layer.learnt_too_little,
+            device=None if run.device is None else str(run.device),
         )
         return context.add(term, Columns(values[:, 1:], unit * values[:, 0]) if is_fixed else Columns(values))
 

@@ -49,14 +49,20 @@ def spans(sizes: Iterable[int]) -> list[slice]:
 
 
 def torch_device(device: Device) -> torch.device:
-    """The torch device that ``device=`` names; for None, a GPU if there is one."""
+    """The torch device that ``device=`` names; for None, a CUDA GPU if torch can compute on one."""
     if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, device=device).cpu()
-    except Exception as error:
+        return torch.device("cuda" if torch.cuda.is_available() and not _fault("cuda") else "cpu")
+    if fault := _fault(device):
         raise SemiregError(
-            f"device={device!r} cannot be used here ({str(error).splitlines()[0][:120]}). "
-            "Leave it out, or pass device='cpu'."
-        ) from error
+            f"device={device!r} cannot be used here ({fault}). Leave it out, or pass device='cpu'."
+        )
     return torch.device(device)
+
+
+def _fault(device: Device) -> str:
+    """Why a sum fails on the device, if it does. Torch also lists GPUs for which it has no kernels."""
+    try:
+        torch.ones(2, device=device).sum().cpu()
+    except Exception as error:  # its type depends on the device and on the build of torch
+        return f"{type(error).__name__}: {error}".splitlines()[0][:120]
+    return ""

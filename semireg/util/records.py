@@ -58,6 +58,11 @@ class UserObject:
         return _unpickled, (self.name, cloudpickle.dumps(self.value))
 
 
+def unsaved() -> Any:
+    """A record's field that belongs to this machine. A file leaves it out, so it is None after ``load``."""
+    return field(default=None, metadata={"saved": False})
+
+
 def _unpickled(name: str, value: bytes) -> UserObject:
     return UserObject(name, cloudpickle.loads(value))
 

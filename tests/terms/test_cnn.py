@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 import semireg
 from semireg import SemiregError
 from semireg.datasets import simulate_lesions
-from semireg.vision.networks.augment import augmented, view
+from semireg.vision.networks.augment import augmented, draw_changes, view
 from semireg.vision.training import loop
 from semireg.vision.training.members import assign_folds
 
@@ -108,8 +108,10 @@ def test_many_covariates_keep_the_last_layer_small(lesions):
 @pytest.mark.parametrize("rows", [12, 33, 65])
 def test_small_studies_use_every_row(lesions, rows, monkeypatch):
     seen, update = set(), loop._Run._update
-    monkeypatch.setattr(loop._Run, "_update", lambda run, part: seen.update(part) or update(run, part))
-    fit = semireg.fit("malignant ~ cnn(image, size=8, epochs=1)", lesions[:rows])
+    monkeypatch.setattr(
+        loop._Run, "_update", lambda run, part, *rest: seen.update(part.tolist()) or update(run, part, *rest)
+    )
+    fit = semireg.fit("malignant ~ cnn(image, size=8, epochs=1)", lesions[:rows], device="cpu")
     assert fit.nobs == rows
     assert seen == set(range(rows))
 
@@ -131,7 +133,9 @@ def test_folds_keep_groups_whole_and_balance_the_outcome():
 
 def test_augmentation_only_moves_pixels():
     images = torch.arange(20 * 16 * 16 * 3).reshape(20, 16, 16, 3)
-    changed = augmented(images, "dihedral", 1 / 16, np.random.default_rng(0))
+    changed = augmented(
+        images, torch.tensor(draw_changes("dihedral", 1 / 16, 1, 20, 16, np.random.default_rng(0))[0])
+    )
     assert not torch.equal(changed, images)
     assert torch.equal(changed.flatten(1).sort().values, images.flatten(1))
     assert len({view(images, number).numpy().tobytes() for number in range(8)}) == 8

@@ -1,8 +1,11 @@
 """Random changes to training images, made on the device. Batches are (rows, height, width, 3)."""
 
+import math
+
 import numpy as np
 import torch
 
+from semireg.util.arrays import Array
 from semireg.vision.networks.ensemble import VIEWS
 
 _ROWS_A_DRAW = 16
@@ -15,17 +18,35 @@ def view(images: torch.Tensor, number: int) -> torch.Tensor:
     return images.flip(axes) if axes else images
 
 
-def augmented(images: torch.Tensor, kind: str, shift: float, rng: np.random.Generator) -> torch.Tensor:
-    """Shift the images and, for "dihedral", also flip and turn them.
+def draw_changes(
+    kind: str, shift: float, steps: int, batch: int, side: int, rng: np.random.Generator
+) -> Array:
+    """An epoch's random changes, (steps, parts of a batch, 3): a view, and a shift along each axis.
 
-    Shifts are at most the share ``shift`` of the side and wrap around, so no pixel is lost. Rows share a
-    draw in small parts, since whole-slice copies cost far less than indexing each pixel.
+    Shifts are at most the share ``shift`` of the side. Only "dihedral" flips and turns.
     """
-    if kind == "none":
-        return images
-    reach = int(shift * images.shape[1])
-    parts = []
-    for part in images.split(_ROWS_A_DRAW):
-        turned = view(part, int(rng.integers(VIEWS))) if kind == "dihedral" else part
-        parts.append(turned.roll(rng.integers(-reach, reach + 1, 2).tolist(), (1, 2)))
-    return torch.cat(parts)
+    shape, reach = (steps, math.ceil(batch / _ROWS_A_DRAW)), int(shift * side)
+    views = rng.integers(VIEWS if kind == "dihedral" else 1, size=shape)
+    return np.dstack([views, rng.integers(-reach, reach + 1, (*shape, 2))])
+
+
+def augmented(images: torch.Tensor, changes: torch.Tensor) -> torch.Tensor:
+    """Apply one step's changes. Shifts wrap around, so no pixel is lost."""
+    if changes.device.type != "cpu":
+        return by_indexing(images, changes)
+    # Rows share a draw in parts, since a processor copies whole slices far faster than it indexes pixels.
+    parts = zip(images.split(_ROWS_A_DRAW), changes.tolist(), strict=False)
+    return torch.cat([view(part, number).roll(shifts, (1, 2)) for part, (number, *shifts) in parts])
+
+
+def by_indexing(images: torch.Tensor, changes: torch.Tensor) -> torch.Tensor:
+    """The same for a GPU, where reading the changes would make the step wait."""
+    rows, side = torch.arange(len(images), device=images.device), images.shape[1]
+    number, down, across = changes[rows // _ROWS_A_DRAW].T[..., None, None]
+    places = torch.arange(side, device=images.device)
+    line, column = (places[:, None] - down) % side, (places - across) % side
+    line, column = (
+        torch.where(number & axis > 0, side - 1 - place, place) for axis, place in ((1, line), (2, column))
+    )
+    turned = number & 4 > 0
+    return images[rows[:, None, None], torch.where(turned, column, line), torch.where(turned, line, column)]

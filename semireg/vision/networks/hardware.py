@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,12 +29,13 @@ def low_precision(device: torch.device) -> torch.dtype | None:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch inside the block, and leave the caller's random state as it was."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with _GENERATOR, torch.random.fork_rng(devices=gpus, device_type="cuda"):
+    gpus = [device] if device is not None and device.type in ("cuda", "mps") else []
+    with _GENERATOR, torch.random.fork_rng(devices=gpus, device_type=gpus[0].type if gpus else "cuda"):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+            torch.get_device_module(gpu).set_rng_state(
+                torch.Generator(gpu).manual_seed(seed).get_state(), gpu
+            )
         yield
 
 
@@ -86,12 +88,30 @@ def tensor(values: Array, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(device)
 
 
-def feeder(inputs: Images, device: torch.device) -> Callable[[Array], torch.Tensor]:
-    """A function from row numbers to a batch. Inputs stay on a GPU if they fill under a third of it."""
-    first = np.asarray(inputs[:1])
-    if device.type != "cuda" or 3 * first.nbytes * len(inputs) > torch.cuda.mem_get_info(device)[0]:
-        return lambda rows: tensor(inputs[rows], device)
-    resident = tensor(first, device).new_empty((len(inputs), *first.shape[1:]))
-    for rows in chunks(len(inputs), _ROWS_A_COPY):
-        resident[rows] = tensor(inputs[rows], device)
-    return lambda rows: resident[tensor(rows, device)]
+def own_stream(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
+    """A maker of contexts whose work a CUDA device does beside other work, and after all that came before."""
+    if device.type != "cuda":
+        return nullcontext
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    return partial(torch.cuda.stream, stream)
+
+
+class Feed:
+    """Batches of images or features. All are uploaded once if they fill under a third of a GPU's memory."""
+
+    def __init__(self, inputs: Images, device: torch.device) -> None:
+        first = np.asarray(inputs[:1])
+        self.inputs, self.device, self.side = inputs, device, first.shape[1]
+        self.resident: torch.Tensor | None = None
+        if device.type == "cuda" and 3 * first.nbytes * len(inputs) < torch.cuda.mem_get_info(device)[0]:
+            self.resident = tensor(first, device).new_empty((len(inputs), *first.shape[1:]))
+            for rows in chunks(len(inputs), _ROWS_A_COPY):
+                self.resident[rows] = tensor(inputs[rows], device)
+
+    def batches(self, rows: Array, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """These rows in ``count`` batches of nearly equal size: each one's row numbers, and its inputs."""
+        on_device = tensor(rows, self.device).tensor_split(count)
+        for part, places in zip(np.array_split(rows, count), on_device, strict=True):
+            resident = self.resident
+            yield places, tensor(self.inputs[part], self.device) if resident is None else resident[places]

@@ -1,23 +1,37 @@
-"""Train one network beside the linear terms, and judge it on rows that it does not train on."""
+"""Train networks beside the linear terms, and judge each on rows that it does not train on."""
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import batched, zip_longest
 
 import numpy as np
 import torch
 
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array, chunks
-from semireg.vision.networks.augment import augmented
-from semireg.vision.networks.hardware import feeder, low_precision, repeatable, seeded, within_memory
+from semireg.util.arrays import Array
+from semireg.vision.networks.augment import augmented, draw_changes
+from semireg.vision.networks.ensemble import Weights
+from semireg.vision.networks.hardware import (
+    Feed,
+    low_precision,
+    own_stream,
+    repeatable,
+    seeded,
+    tensor,
+    within_memory,
+)
 from semireg.vision.networks.layers import Network
 from semireg.vision.reading.images import Images
 from semireg.vision.training.muon import Muon, ParameterGroup, matrices, relative
 from semireg.vision.training.objective import Loss, Parameters, Task
 from semireg.vision.training.recipe import Recipe
+from semireg.vision.training.replay import Replayer
+from semireg.vision.training.stopping import Stopping
 
+_MOST_TOGETHER = 8  # small nets on one GPU
 _SMALLEST_BATCH = 4  # it never splits into a single row, which batch norm refuses
 _ADAM_BETAS, _WEIGHT_DECAY = (0.9, 0.99), 0.05
 _SLOPE_RATE = 0.02
@@ -47,20 +61,46 @@ class Job:
 class Trained:
     """A network's weights, its outputs on its held-out rows, and its mean loss in each epoch."""
 
-    weights: dict[str, Array]
+    weights: Weights
     held_out: Array
     training: Array
     validation: Array
 
 
-def train(job: Job, device: torch.device, advance: Callable[[int], object] = lambda _: None) -> Trained:
-    """``advance`` hears of finished epochs."""
+def train(
+    jobs: Sequence[Job], device: torch.device, advance: Callable[[int], object] = lambda _: None
+) -> list[Trained]:
+    """The jobs differ only in their folds and seeds. ``advance`` hears of finished epochs."""
+    recipe, feed = jobs[0].recipe, Feed(jobs[0].inputs, device)
 
-    def attempt(batch: int) -> Trained:
-        with seeded(job.seed, device), repeatable(), torch.inference_mode(False), torch.enable_grad():
-            return _train(job, _Run(job, batch, device), advance)
+    def attempt(group: Sequence[Job], batch: int) -> list[Trained]:
+        with (
+            seeded(group[0].seed + 1, device),
+            repeatable(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            return _train([_Run(job, batch, feed) for job in group], advance)
 
-    return within_memory(attempt, job.recipe.batch, least=_SMALLEST_BATCH)
+    trained = []
+    for group in batched(
+        jobs, _MOST_TOGETHER if device.type == "cuda" and recipe.together else 1, strict=False
+    ):
+        trained += within_memory(partial(attempt, group), recipe.batch, least=_SMALLEST_BATCH)
+    return trained
+
+
+def _train(runs: list[_Run], advance: Callable[[int], object]) -> list[Trained]:
+    """The runs take their steps in turn. A GPU does them at once, since each has a stream of its own."""
+    active = runs
+    while active:
+        for _ in zip_longest(*(run.epoch() for run in active)):
+            pass
+        for run in active:
+            run.judge()
+            advance(1 + (run.recipe.epochs - len(run.training) if run.stopping.is_due else 0))
+        active = [run for run in active if not run.stopping.is_due]
+    return [run.result() for run in runs]
 
 
 def _optimisers(
@@ -88,46 +128,70 @@ def _optimisers(
         },
         {"params": [model.slopes, model.aux], "lr": _SLOPE_RATE},
     ]
-    fused = network.weight.device.type in ("cpu", "cuda")
-    adam = torch.optim.AdamW(groups, betas=_ADAM_BETAS, weight_decay=0.0, fused=fused)
+    adam = torch.optim.AdamW(
+        groups, betas=_ADAM_BETAS, weight_decay=0.0, fused=True, capturable=network.weight.is_cuda
+    )
     return [adam, Muon(by_muon, precision)] if by_muon else [adam]
 
 
 class _Run:
-    """Steps with a warm-up and a linear decay, and a running average of the weights."""
+    """One net's steps, with a warm-up and a linear decay, and a running average of its weights.
 
-    def __init__(self, job: Job, batch: int, device: torch.device) -> None:
-        network, recipe = job.build(), job.recipe
-        self.recipe, self.rows, self.batch = recipe, np.flatnonzero(~job.held_out), batch
+    An epoch's rows and random changes are drawn ahead and sent to the device once, so no step waits for it.
+    """
+
+    def __init__(self, job: Job, batch: int, feed: Feed) -> None:
+        device, recipe = feed.device, job.recipe
+        self.recipe, self.batch, self.feed = recipe, batch, feed
+        self.rows, self.held_out = np.flatnonzero(~job.held_out), np.flatnonzero(job.held_out)
         self.rng = np.random.default_rng(job.seed)
-        self.model = Parameters(network, job.task).to(device).train()
+        self.steps, self.step = math.ceil(len(self.rows) / batch), 0
+        with seeded(job.seed):
+            self.model = Parameters(job.build(), job.task).to(device).train()
         self.average = copy.deepcopy(self.model).eval()
-        self.pairs = [
+        self.averaged, self.current = (
             [value for value in model.state_dict().values() if value.is_floating_point()]
             for model in (self.average, self.model)
-        ]
-        self.feed, self.loss = feeder(job.inputs, device), Loss(job.task, recipe, device)
+        )
+        self.loss = Loss(job.task, recipe, device)
+        self.total = torch.zeros((), dtype=torch.float32, device=device)  # of this epoch's losses
         self.precision = low_precision(device) if recipe.mixed_precision else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
-        self.steps, self.step = math.ceil(len(self.rows) / batch), 0
         self.optimisers = _optimisers(self.model, recipe, self.precision)
-        self.rates = [(group, group["lr"]) for each in self.optimisers for group in each.param_groups]
+        # The rates are tensors, so that a recorded step follows them.
+        groups = [group for optimiser in self.optimisers for group in optimiser.param_groups]
+        self.peak_rates = tensor(np.array([group["lr"] for group in groups], np.float32), device)
+        self.rates = self.peak_rates.clone()
+        for group, rate in zip(groups, self.rates, strict=True):
+            group["lr"] = rate
+        self.replay = Replayer(recipe.replay and device.type == "cuda")
+        self.stopping = Stopping(recipe, job.groups[self.held_out])
+        self.training: list[float] = []
+        self.kept: dict[str, torch.Tensor] | None = None
+        self.on_stream = own_stream(device)
 
-    def epoch(self) -> float:
-        """Use each row once, in batches of nearly equal size, and return the mean loss."""
-        total = sum(
-            self._update(rows) for rows in np.array_split(self.rng.permutation(self.rows), self.steps)
-        )
-        return float(total) / len(self.rows)
+    def epoch(self) -> Iterator[None]:
+        """Use each row once, in batches of nearly equal size. Yields once a step is under way."""
+        recipe, total = self.recipe, self.steps * self.recipe.epochs
+        with self.on_stream():
+            batches = self.feed.batches(self.rng.permutation(self.rows), self.steps)
+            drawn = draw_changes(
+                recipe.augment, recipe.shift, self.steps, self.batch, self.feed.side, self.rng
+            )
+            changes = tensor(drawn, self.feed.device)
+        for change in changes:
+            warm_up = (self.step + 1) / min(total / _WARM_UP_PARTS, _LONGEST_WARM_UP)
+            with self.on_stream():
+                torch.mul(self.peak_rates, min(warm_up, 1 - self.step / total), out=self.rates)
+                self.replay(self._update, *next(batches), change)
+                share = _AVERAGED_PARTS / (self.step + _AVERAGED_PARTS)
+                torch.foreach.lerp_(self.averaged, self.current, share)
+            self.step += 1
+            yield
 
-    def _update(self, rows: Array) -> torch.Tensor:
-        total = self.steps * self.recipe.epochs
-        schedule = min((self.step + 1) / min(total / _WARM_UP_PARTS, _LONGEST_WARM_UP), 1 - self.step / total)
-        for group, rate in self.rates:
-            group["lr"] = schedule * rate
-        outputs = self.model.network(
-            augmented(self.feed(rows), self.recipe.augment, self.recipe.shift, self.rng), self.precision
-        )
+    def _update(self, rows: torch.Tensor, inputs: torch.Tensor, change: torch.Tensor) -> None:
+        inputs = inputs if self.recipe.augment == "none" else augmented(inputs, change)
+        outputs = self.model.network(inputs, self.precision)
         losses, *gradients = self.loss(self.model, outputs, rows)
         by_outputs, self.model.slopes.grad, self.model.aux.grad = self.scaler.scale(gradients)
         outputs.backward(by_outputs)
@@ -135,52 +199,35 @@ class _Run:
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
-        torch.foreach.lerp_(self.pairs[0], self.pairs[1], _AVERAGED_PARTS / (self.step + _AVERAGED_PARTS))
-        self.step += 1
-        return losses.sum()
+        self.total += losses.sum()
 
     @torch.no_grad()
-    def judge(self, rows: Array) -> tuple[Array, Array]:
-        """The averaged network's outputs on these rows, and its losses, (shrinks, rows)."""
-        parts = chunks(len(rows), 2 * self.batch)
-        outputs = torch.cat([self.average.network(self.feed(rows[part]), self.precision) for part in parts])
-        shrunk = [by * outputs for by in self.recipe.shrinks]
-        losses = torch.stack([self.loss(self.average, each, rows).losses for each in shrunk])
-        return outputs.cpu().numpy(), np.nan_to_num(losses.cpu().numpy(), nan=np.inf, posinf=np.inf)
+    def judge(self) -> None:
+        """Score the averaged network on the held-out rows, and keep its weights if they are the best yet."""
+        network = self.average.network
+        with self.on_stream():
+            batches = self.feed.batches(self.held_out, math.ceil(len(self.held_out) / (2 * self.batch)))
+            places, parts = zip(*((rows, network(x, self.precision)) for rows, x in batches), strict=True)
+            rows, outputs = torch.cat(places), torch.cat(parts)
+            losses = [self.loss(self.average, by * outputs, rows).losses for by in self.recipe.shrinks]
+            finite = np.nan_to_num(torch.stack(losses).cpu().double().numpy(), nan=np.inf, posinf=np.inf)
+            if self.stopping.is_best(outputs.cpu().numpy(), finite):
+                self.kept = copy.deepcopy(network.state_dict())
+            self.training.append(float(self.total) / len(self.rows))
+            self.total.zero_()
+
+    def result(self) -> Trained:
+        if self.kept is None or self.stopping.outputs is None:
+            raise SemiregError(
+                "The network's loss was not finite after its first epoch. Look for extreme outcomes or "
+                "offsets, and check that the backbone gives finite numbers."
+            )
+        with self.on_stream():
+            weights = {name: value.cpu().numpy().copy() for name, value in self.kept.items()}
+        held_out = self.stopping.outputs.astype(np.float64)
+        return Trained(weights, held_out, np.array(self.training), np.array(self.stopping.losses))
 
 
-def _train(job: Job, run: _Run, advance: Callable[[int], object]) -> Trained:
-    recipe, rows = job.recipe, np.flatnonzero(job.held_out)
-    codes = np.unique(job.groups[rows], return_inverse=True)[1]
-    training, validation = [], []
-    weights, best = None, 0
-    # Each held-out group takes its outputs from the epoch that is best for the other groups. Letting
-    # it vote on its own epoch would leak its outcome, and in a small study noise would seem to fit.
-    chosen, lowest = None, np.full(codes.max() + 1, np.inf)
-    for epoch in range(recipe.epochs):
-        training.append(run.epoch())
-        outputs, losses = run.judge(rows)
-        validation.append(losses.mean(1).min())
-        advance(1)
-        if not np.isfinite(validation[-1]):
-            break
-        others = np.min([each.sum() - np.bincount(codes, each) for each in losses if each.max() < np.inf], 0)
-        better = (others <= lowest)[codes, None]
-        chosen = np.where(better, outputs, outputs if chosen is None else chosen)
-        lowest = np.minimum(lowest, others)
-        if recipe.keep_last or validation[-1] <= validation[best]:
-            best, weights = epoch, state(run.average.network)
-        elif epoch - best >= recipe.patience:
-            break
-    advance(recipe.epochs - len(training))
-    if weights is None or chosen is None:
-        raise SemiregError(
-            "The network's loss was not finite after its first epoch. Look for extreme outcomes or "
-            "offsets, and check that the backbone gives finite numbers."
-        )
-    return Trained(weights, chosen.astype(np.float64), np.array(training), np.array(validation))
-
-
-def state(module: torch.nn.Module) -> dict[str, Array]:
+def state(module: torch.nn.Module) -> Weights:
     """A copy of the module's weights and buffers."""
     return {name: value.cpu().numpy().copy() for name, value in module.state_dict().items()}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Device, torch_device
 from semireg.util.progress import bar
 from semireg.vision.networks import backbones
 from semireg.vision.networks.committee import apply
@@ -65,7 +65,7 @@ def train_members(
     task: Task,
     groups: Array | None,
     seed: int,
-    device: torch.device,
+    device: Device,
     progress: bool,
     n_jobs: int | None,
 ) -> Members:
@@ -84,7 +84,7 @@ def train_members(
 
     inputs, shared = images, None
     if plan.options.frozen:
-        inputs = frozen_features(plan, images, device, progress)
+        inputs = frozen_features(plan, images, torch_device(device), progress)
         shared = state(plan.encoder)
     build = _builder(plan, inputs, 1 + task.targets.shape[1], rng)
     jobs = [
@@ -93,7 +93,7 @@ def train_members(
     ]
     if joblib.effective_n_jobs(n_jobs) == 1:
         with bar("Training networks", count * recipe.epochs, progress) as shown:
-            nets = [train(job, device, shown.update) for job in jobs]
+            nets = train(jobs, torch_device(device), shown.update)
     else:
         nets = _in_parallel(jobs, device, progress, n_jobs)
 
@@ -116,7 +116,7 @@ def _padded(curves: list[Array]) -> Array:
     return np.array([np.pad(curve, (0, longest - len(curve)), constant_values=np.nan) for curve in curves])
 
 
-def _in_parallel(jobs: list[Job], device: torch.device, progress: bool, n_jobs: int | None) -> list[Trained]:
+def _in_parallel(jobs: list[Job], device: Device, progress: bool, n_jobs: int | None) -> list[Trained]:
     streams = joblib.parallel.get_active_backend()[0].supports_return_generator
     workers = joblib.Parallel(n_jobs, return_as="generator" if streams else "list", batch_size=1)
     nets = []
@@ -127,8 +127,9 @@ def _in_parallel(jobs: list[Job], device: torch.device, progress: bool, n_jobs: 
     return nets
 
 
-def _on_worker(job: Job, device: torch.device, number: int) -> Trained:
-    return train(job, spread(device, number))
+def _on_worker(job: Job, device: Device, number: int) -> Trained:
+    """The worker may be another machine, so it chooses its own device if the caller named none."""
+    return train([job], spread(torch_device(device), number))[0]
 
 
 def _builder(plan: Plan, inputs: Images, outputs: int, rng: np.random.Generator) -> Callable[[], Network]:

@@ -50,15 +50,19 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
         for group in self.param_groups:
+            rate = torch.as_tensor(group["lr"])
+            kept = 1 - group["decay"] * rate
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+                if weight not in self.state:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+                momentum = self.state[weight]["momentum"]
                 momentum.lerp_(weight.grad, 1 - _MOMENTUM)
                 # Channels last, as the filters lie in memory.
                 nesterov = weight.grad.lerp(momentum, _MOMENTUM).movedim(1, -1)
                 step = self._orthogonalised(nesterov.flatten(1)).reshape(nesterov.shape).movedim(-1, 1)
-                weight.mul_(1 - group["decay"] * group["lr"]).sub_(step, alpha=group["lr"])
+                weight.mul_(kept).addcmul_(step, rate, value=-1)
 
     def _orthogonalised(self, matrix: torch.Tensor) -> torch.Tensor:
         """Bring the singular values near 1, by a quintic Newton-Schulz iteration."""

@@ -67,28 +67,29 @@ class Loss:
         share = min(3 * math.sqrt(task.information), 1) / math.sqrt(max(task.targets.shape[1], 1))
         self.weight = recipe.target_weight * share
         self.judge_targets = recipe.judge_targets
-        # Float64, because an outcome or an offset may be large beside its spread.
+        # Float64, because an outcome or an offset may be large beside its spread. Apple's GPUs lack it.
+        device = torch.device("cpu") if device.type == "mps" else device
         columns = np.column_stack([task.offset, task.covariates, task.targets]).astype(np.float64)
         self.columns = tensor(columns, device)
         self.response = task.response.map(lambda array: tensor(array.astype(np.float64), device))
         self.widths = [1, task.covariates.shape[1], task.targets.shape[1]]
 
     @torch.no_grad()
-    def __call__(self, model: Parameters, outputs: torch.Tensor, rows: Array) -> LossAndGradients:
-        places = tensor(rows, outputs.device)
-        offset, covariates, targets = self.columns[places].split(self.widths, 1)
-        eta = offset + self.effect_scale * (outputs[:, :1] + covariates @ model.slopes.double()[:, None])
-        likelihood = self.family.log_likelihood(
-            self.response.column(places), eta, model.aux.double()[:, None]
-        )
+    def __call__(self, model: Parameters, outputs: torch.Tensor, rows: torch.Tensor) -> LossAndGradients:
+        home, device = outputs.device, self.columns.device
+        rows = rows.to(device)
+        outputs, slopes, aux = (each.to(device).double() for each in (outputs, model.slopes, model.aux))
+        offset, covariates, targets = self.columns[rows].split(self.widths, 1)
+        eta = offset + self.effect_scale * (outputs[:, :1] + covariates @ slopes[:, None])
+        likelihood = self.family.log_likelihood(self.response.column(rows), eta, aux[:, None])
         errors = outputs[:, 1:] - targets
         by_targets = self.weight * errors
         by_eta = -self.effect_scale * likelihood.by_eta
-        by_aux = -torch.stack([part.mean() for part in likelihood.by_aux]) if likelihood.by_aux else model.aux
         of_targets = (errors * by_targets).sum(1) / 2 if self.judge_targets else 0.0
-        return LossAndGradients(
+        results = (
             of_targets - likelihood.value[:, 0],
-            (torch.cat([by_eta, by_targets], 1) / len(rows)).float(),
-            (covariates * by_eta).mean(0).float(),
-            by_aux.float().clone(),
+            torch.cat([by_eta, by_targets], 1) / len(rows),
+            (covariates * by_eta).mean(0),
+            -torch.stack([part.mean() for part in likelihood.by_aux]) if likelihood.by_aux else aux,
         )
+        return LossAndGradients(*(result.float().to(home) for result in results))

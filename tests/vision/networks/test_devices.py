@@ -1,5 +1,6 @@
 """Precision and memory on any device, and the same on a GPU where there is one."""
 
+import joblib
 import numpy as np
 import pytest
 import torch
@@ -7,8 +8,8 @@ import torch
 import semireg
 from semireg import SemiregError
 from semireg.datasets import simulate_lesions
-from semireg.vision.networks import hardware
-from semireg.vision.training import loop
+from semireg.vision.networks import augment, hardware
+from semireg.vision.training import loop, members, replay
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -70,26 +71,105 @@ def test_parallel_jobs_take_the_gpus_in_turn(monkeypatch):
     assert hardware.spread(torch.device("cuda:1"), 0).index == 1
 
 
+def test_a_gpu_and_a_processor_make_the_same_random_changes():
+    rng = np.random.default_rng(0)
+    images = torch.tensor(rng.integers(256, size=(61, 12, 12, 3), dtype=np.uint8))
+    changes = torch.tensor(augment.draw_changes("dihedral", 0.25, 20, 64, 12, rng))
+    assert len(changes[..., 0].unique()) == 8
+    for change in changes:
+        assert torch.equal(augment.by_indexing(images, change), augment.augmented(images, change))
+
+
+def test_nets_that_take_steps_in_turn_learn_what_they_do_alone(monkeypatch):
+    data, formula = simulate_lesions(100, size=8), "malignant ~ age + cnn(image, size=8, epochs=2)"
+    alone = semireg.fit(formula, data, device="cpu").predict(data)
+    monkeypatch.setattr(loop, "batched", lambda jobs, *_, **__: [jobs])
+    assert semireg.fit(formula, data, device="cpu").predict(data).equals(alone)
+
+
+@pytest.fixture
+def gpu_without_kernels(monkeypatch):
+    ones = torch.ones
+
+    def failing(*shape, device=None, **options):
+        if str(device) == "cuda":
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        return ones(*shape, device=device, **options)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", failing)
+
+
+def test_an_unusable_gpu_is_passed_over_unless_it_is_named(gpu_without_kernels):
+    assert semireg.util.arrays.torch_device(None) == torch.device("cpu")
+    with pytest.raises(SemiregError, match="no kernel image"):
+        semireg.fit("malignant ~ age", simulate_lesions(60, size=8), device="cuda")
+
+
+def test_the_device_holds_in_predicting_and_is_not_saved(tmp_path, monkeypatch):
+    data, asked = simulate_lesions(60, size=8), []
+    fit = semireg.fit("malignant ~ cnn(image, size=8, epochs=1, members=1)", data, device="cpu")
+    fit.save(tmp_path / "model")
+    monkeypatch.setattr("semireg.terms.cnn.torch_device", lambda d: asked.append(d) or torch.device("cpu"))
+    for model in (fit, semireg.load(tmp_path / "model", device="cpu"), semireg.load(tmp_path / "model")):
+        model.predict(data)
+    assert asked == ["cpu", "cpu", None]
+    with pytest.raises(SemiregError, match="device='cuda:99' cannot be used"):
+        semireg.load(tmp_path / "model", device="cuda:99")
+
+
+def test_each_worker_chooses_its_own_device(monkeypatch):
+    sent, on_worker = [], members._on_worker
+    monkeypatch.setattr(members, "_on_worker", lambda *given: sent.append(given[1]) or on_worker(*given))
+    with joblib.parallel_config(backend="threading"):
+        semireg.fit(
+            "malignant ~ cnn(image, size=8, epochs=1, members=3)", simulate_lesions(60, size=8), n_jobs=2
+        )
+    assert sent == [None] * 3
+
+
 @needs_gpu
 def test_images_stay_on_the_gpu():
     images = np.random.default_rng(0).integers(256, size=(1500, 8, 8, 3), dtype=np.uint8)
-    feed, rows = hardware.feeder(images, torch.device("cuda")), np.array([1400, 3])
+    feed, rows = hardware.Feed(images, torch.device("cuda")), np.array([1400, 3])
     expected, images[:] = images[rows], 0
-    np.testing.assert_array_equal(feed(rows).cpu(), expected)
+    np.testing.assert_array_equal(next(feed.batches(rows, 1))[1].cpu(), expected)
 
 
 @needs_gpu
-def test_a_gpu_fit_learns_repeats_and_predicts_the_same_on_a_processor(tmp_path, monkeypatch):
-    data, formula = (
-        simulate_lesions(600, size=64),
-        "malignant ~ age + cnn(image, size=64, augment='dihedral')",
-    )
+def test_a_gpu_fit_learns_repeats_and_predicts_the_same_on_a_processor(tmp_path):
+    data = simulate_lesions(600, size=64)
+    formula = "malignant ~ age + cnn(image, size=64, augment='dihedral')"
     before = torch.cuda.get_rng_state()
     fit, again = (semireg.fit(formula, data, device="cuda") for _ in range(2))
     assert torch.equal(torch.cuda.get_rng_state(), before)
-    np.testing.assert_allclose(fit.params, again.params)
+    assert fit.params.equals(again.params)
     assert np.corrcoef(fit.predict(data.assign(age=55), which="linear"), data.trait)[0, 1] > 0.9
-    on_gpu = fit.predict(data)
     fit.save(tmp_path / "model")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    np.testing.assert_allclose(semireg.load(tmp_path / "model").predict(data), on_gpu, atol=1e-4)
+    moved = semireg.load(tmp_path / "model", device="cpu")
+    np.testing.assert_allclose(moved.predict(data), fit.predict(data), atol=1e-4)
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("family", "options", "recorded"),
+    [
+        ("bernoulli", "", True),
+        ("gaussian", ", augment='dihedral'", True),
+        ("poisson", ", backbone='kovylov2021'", True),
+        ("negbinomial", "", False),  # its likelihood asks the device for the distinct counts
+    ],
+)
+def test_replaying_recorded_steps_changes_nothing(family, options, recorded, monkeypatch):
+    data, formula = (
+        simulate_lesions(333, size=48),
+        f"malignant ~ age + cnn(image, size=48, epochs=3{options})",
+    )
+    shapes, record = [], replay.Replayer._record
+    monkeypatch.setattr(replay.Replayer, "_record", lambda *given: shapes.append(1) or record(*given))
+    replayed = semireg.fit(formula, data, "evidence_ard", family=family, device="cuda").predict(data)
+    assert bool(shapes) == recorded
+    monkeypatch.setattr(loop, "Replayer", lambda enabled: replay.Replayer(False))
+    monkeypatch.setattr(loop, "_MOST_TOGETHER", 1)
+    plain = semireg.fit(formula, data, "evidence_ard", family=family, device="cuda").predict(data)
+    np.testing.assert_allclose(replayed, plain, rtol=1e-6)
