@@ -27,6 +27,7 @@ class HeldOut:
 
     Cross-validated predictions have an ``instability``, as ``cross_fitting.instability`` gives it. For each
     ensemble, ``jackknife`` may hold the same rows as predicted without each of its members in turn.
+    ``patterns`` are equal where rows that different fits predicted have the same predictors.
     """
 
     family: Family
@@ -36,6 +37,7 @@ class HeldOut:
     positive: Array | None = None
     instability: float = 0.0
     jackknife: tuple[tuple[HeldOut, ...], ...] = ()
+    patterns: Array | None = None
 
     @property
     def y(self) -> Array:
@@ -84,15 +86,24 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Fold:
-    """One fit of a cross-validation: its test ``rows``, and its ``link`` as ``instability`` takes it."""
+    """One fit of a cross-validation: its test ``rows``, and its ``link`` as ``instability`` takes it.
+
+    ``patterns`` are the digests of the test rows' predictors, unless there are images.
+    """
 
     rows: HeldOut
     link: Array
+    patterns: Array | None
 
 
 def pooled(folds: Sequence[Fold]) -> HeldOut:
     rows = HeldOut.concatenate([fold.rows for fold in folds])
-    return replace(rows, instability=instability(np.array([fold.link for fold in folds])))
+    patterns = [fold.patterns for fold in folds if fold.patterns is not None]
+    return replace(
+        rows,
+        instability=instability(np.array([fold.link for fold in folds])),
+        patterns=np.concatenate(patterns) if patterns else None,
+    )
 
 
 def needs_binary(family: Family, what: str) -> None:
@@ -127,7 +138,8 @@ def score_training_rows(
         return _score(state, design, response)
     shifts = training.cross_fitting.shifts
     found = _score(state, replace(design, offset=design.offset + shifts.values[rows]), response)
-    return replace(found, instability=shifts.instability)
+    patterns = None if training.image_digests else training.digests[rows]
+    return replace(found, instability=shifts.instability, patterns=patterns)
 
 
 def _score(state: FitState, design: Design, response: Response) -> HeldOut:

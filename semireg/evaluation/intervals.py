@@ -16,6 +16,9 @@ type Limits = tuple[float, float]
 _ENOUGH_MISRANKED = 20
 # The variance that unseen hard cases would add, as a share of the most that they could. Set by simulation.
 _HARD_CASES = 0.28
+# Theory gives 1. But a sample that scores well by chance also looks stable, and the folds' fits have fewer
+# rows than the fit that they stand for. Set by simulation.
+_PER_INSTABILITY = 2.0
 _HALVINGS = 30  # of the range in which a limit is sought
 _BOUNDS = {Kind.AT_MOST_ONE: (-np.inf, 1.0), Kind.SHARE: (0.0, 1.0), Kind.CONCORDANCE: (0.0, 1.0)}
 
@@ -47,9 +50,14 @@ class Sampling:
     instability: float
 
     @property
+    def _inflation(self) -> float:
+        """A cross-validated score's variance, over that of a test set of the same size."""
+        return 1 + _PER_INSTABILITY * self.instability
+
+    @property
     def _z(self) -> float:
         """The number of standard errors that reach a limit."""
-        return ndtri(1 - self.alpha / 2) * np.sqrt(1 + self.instability)
+        return ndtri(1 - self.alpha / 2) * np.sqrt(self._inflation)
 
     def interval(self, metric: Metric, replicates: Array | None) -> Limits:
         estimate = metric.estimate
@@ -75,7 +83,7 @@ class Sampling:
         """The paired difference, its limits and its p-value. ``training`` adds the chance in training."""
         estimate = metric.estimate - base.estimate
         if replicates is None:
-            sampling = np.sum((metric.influence - base.influence) ** 2) * (1 + self.instability)
+            sampling = np.sum((metric.influence - base.influence) ** 2) * self._inflation
         else:
             stretched = estimate + self._stretch * (replicates[np.isfinite(replicates)] - estimate)
             if not len(stretched):
@@ -96,7 +104,7 @@ class Sampling:
         """What widens a bootstrap's spread to that of a t interval on the groups, cross-validated or not."""
         count, probability = self._count(np.ones(len(self.y), bool)), 1 - self.alpha / 2
         widening = stdtrit(count - 1, probability) / ndtri(probability)
-        return widening * np.sqrt(count / (count - 1) * (1 + self.instability))
+        return widening * np.sqrt(count / (count - 1) * self._inflation)
 
     def _percentiles(self, replicates: Array) -> Array:
         """A replicate can lack events, and then has no AUC."""
@@ -136,13 +144,16 @@ class Sampling:
         t, z = stdtrit(satterthwaite(parts).df, 1 - self.alpha / 2), ndtri(1 - self.alpha / 2)
         observed, per_unit = totals @ totals, sum(1 / (part.df + 1) for part in parts)
 
+        if np.isnan(observed):  # one event shows no variance
+            return np.nan, np.nan
+
         def is_plausible(value: float) -> bool:
             spread, own = value * (1 - value), estimate * (1 - estimate)
             if spread < own:
                 margin = t**2 * observed * spread / own
             else:
                 margin = t**2 * observed + z**2 * _HARD_CASES * (spread - own) * per_unit
-            return bool((value - estimate) ** 2 < margin * (1 + self.instability))
+            return bool((value - estimate) ** 2 < margin * self._inflation)
 
         return _last(is_plausible, estimate, 0.0), _last(is_plausible, estimate, 1.0)
 

@@ -15,6 +15,7 @@ KNOTS = 512  # on the link scale, between which a calibration's bootstrap shares
 _TOLERANCE = 1e-8  # of a calibration's coefficients
 _BOOTSTRAP_TOLERANCE = 1e-5
 _SINGULAR = 1e-7  # a calibration with less information in any direction is undefined
+_MATERIAL = 0.01  # below this loss to broken ties, a concordance stays that of the predictions themselves
 _TIED = 1e-13  # the relative difference that rounding makes between identical patients
 
 
@@ -46,8 +47,8 @@ class Metric:
 
 METRICS: dict[str, Callable[[HeldOut], Metric]] = {
     "log_score": lambda rows: _mean(rows.log_density),
-    "auc": lambda rows: concordance(rows.y, rows.expected),
-    "concordance": lambda rows: concordance(rows.y, rows.expected),
+    "auc": lambda rows: _with_ties_restored(rows),
+    "concordance": lambda rows: _with_ties_restored(rows),
     "brier": lambda rows: _mean((rows.y - rows.expected) ** 2, Kind.POSITIVE),
     "ranked_probability_score": lambda rows: _ranked_probability_score(rows.y, rows.mean),
     "rmse": lambda rows: _root(_mean((rows.y - rows.expected) ** 2)),
@@ -151,6 +152,22 @@ def concordance(y: Array, score: Array) -> Metric:
     influence = (agreeing - estimate * pairs) / (pairs.sum() / 2) * correction
     parts = sparse.csr_array((np.ones(len(y)), (cells, np.arange(len(y)))), (table.size, len(y)))
     return Metric(estimate, influence, parts, of, Kind.CONCORDANCE)
+
+
+def _with_ties_restored(rows: HeldOut) -> Metric:
+    """The concordance, in which rows with the same predictors tie even if different folds predicted them.
+
+    A fold with more events leaves a fit with lower risks, so folds break such ties against the outcome.
+    """
+    metric = concordance(rows.y, rows.expected)
+    if rows.patterns is None:
+        return metric
+    pattern = np.unique(rows.patterns, return_inverse=True)[1]
+    broken = pattern * len(pattern) + tied_ranks(rows.expected)
+    lost = concordance(rows.y, pattern).estimate - concordance(rows.y, broken).estimate
+    if not abs(lost) > _MATERIAL:
+        return metric
+    return replace(metric, estimate=metric.estimate + lost, of=lambda totals: metric.of(totals) + lost)
 
 
 def _calibration(rows: HeldOut, slope: bool) -> Metric:

@@ -20,6 +20,7 @@ from semireg.util.arrays import Array
 
 FOLDS, NETWORK_FOLDS = 10, 5
 _UNDETERMINED = 1e-6  # the share of the information on a direction below which the other folds have none
+_VAGUE = 10.0  # a prior SD, in effect scales
 MOST_RANKED = 2000  # rows, of which ``instability`` needs only a sample
 
 
@@ -110,7 +111,11 @@ class CrossFitting:
             return self._link(regression, self._newton_step(held))
         for network in reversed(self.networks):  # the last first, so that the others' columns stay in place
             regression = network.retrained(regression, ~held)
-        return self._link(regression, approximate(regression.take(~held), self.bayesian).mode)
+        # Under a flat prior, a rare level whose rows are all held out would have an arbitrary coefficient.
+        vague = _VAGUE * regression.effect_scale
+        blocks = tuple(replace(b, scale=vague) if np.isinf(b.scale) else b for b in regression.blocks)
+        others = replace(regression.take(~held), blocks=blocks)
+        return self._link(regression, approximate(others, self.bayesian).mode)
 
     def _newton_step(self, held: Array) -> Array:
         weights = self.regression.layout.weights
@@ -134,7 +139,7 @@ def instability(links: Array) -> float:
 
     ``links`` is (folds, rows): each fold's fit on the rows that trained it, and NaN on the others. The
     variance over samples is the jackknife's. Each row's outcome enters a cross-validated score twice, once
-    tested and once training, so that score's variance is about ``1 + instability`` times a test set's.
+    tested and once training, so that score's variance exceeds a test set's by at least this share.
     """
     folds, links = len(links), links[:, :: 1 + links.shape[1] // MOST_RANKED]
     if folds < 3:  # then no row is in two fits

@@ -25,6 +25,7 @@ from semireg.formula.parser import Formula
 from semireg.inference.methods.base import Run
 from semireg.model.cross_fitting import MOST_RANKED
 from semireg.model.problem import Problem, read_problem, read_sample
+from semireg.model.training_rows import tabular_digests
 from semireg.results.prediction import needs_rows
 from semireg.util.arrays import Array, Rows
 from semireg.util.notices import gathered_notices
@@ -69,7 +70,8 @@ class Cohort:
             raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
         link, weights = np.full(len(self.response), np.nan), state.posterior.mean[state.model.layout.weights]
         link[train] = training.design.offset + training.design.values @ weights
-        return Fold(rows, link[:: 1 + len(link) // MOST_RANKED].copy())
+        patterns = None if training.image_digests else tabular_digests(state.model.variables, table)
+        return Fold(rows, link[:: 1 + len(link) // MOST_RANKED].copy(), patterns)
 
 
 def read_cohort(

@@ -129,3 +129,19 @@ def test_scores_use_the_fits_groups():
         without = fit.evaluate(test.drop(columns="patient"))
         assert_allclose(without, fit.evaluate(test, groups=False))
         assert not np.allclose(without, fit.evaluate(test))
+
+
+@pytest.mark.parametrize("terms", ["age", "s(age)"])
+def test_a_level_of_one_row_does_not_spoil_the_scores(terms):
+    data = simulate_cohort(300, seed=1).assign(kind=["rare"] + ["common"] * 299)
+    fit = semireg.fit(f"thickness ~ {terms} + kind", data, "mle", family="gaussian")
+    assert fit.evaluate().estimate["rmse"] == pytest.approx(fit.evaluate(data).estimate["rmse"], 0.03)
+
+
+def test_identical_patients_tie_across_folds():
+    data = simulate_cohort(200, seed=1)
+    data["large"] = data["size"] > data["size"].median()
+    fit, expected = semireg.fit("malignant ~ large", data, "mle"), roc_auc_score(data.malignant, data.large)
+    folds = semireg.cross_validate(fit.formula, data, method="mle")
+    assert roc_auc_score(data.malignant, folds.predictions) < expected - 0.02
+    assert_allclose([fit.evaluate().estimate["auc"], folds.scores.estimate["auc"]], expected)
