@@ -1,6 +1,6 @@
 """Coverage, false positives and calibration with few centres, clustered patients and overdispersed counts.
 
-Usage: python benchmarks/coverage_centres.py [study] [runs] [part of a row's name]
+Usage: python benchmarks/coverage_centres.py [study or "all"] [runs] [part of a row's name]
 
 The tests run small versions of the same studies.
 """
@@ -42,8 +42,9 @@ def skewed_sizes(rng, count, median, spread=1.0):
 
 
 def covers(fit, name, truth=0.0):
-    lower, upper = fit.conf_int().loc[name]
-    return lower < truth < upper
+    """A coefficient that ARD has pruned has no limits, and claims that there is no effect."""
+    lower, upper = fit.conf_int().loc[name].fillna(0.0)
+    return lower <= truth <= upper
 
 
 def against_jackknife(data, family, method):
@@ -71,12 +72,13 @@ def by_centre(rng, family, method, sd=0.5, equal=True):
     return (not covers(semireg.fit("y ~ t + (1 | g)", data, method, family=family), "t"),)
 
 
-def three_centres(rng, family, method, sd=0.6, equal=True):
+def three_centres(rng, family, method, sd=0.6, equal=True, allowance="(1 | g)"):
     """The mean prediction over the observed mean, and whether the marginal effect's interval holds zero."""
     sizes = np.full(3, 80) if equal else np.array([15, 45, 180])
     data = centres(rng, family, sizes, 0, sd, -2.0 if family == "bernoulli" else 0.0)
     data["t"] = np.arange(len(data)) % 2
-    fit = semireg.fit("y ~ t + (1 | g)", data, method, family=family)
+    formula, groups = ("y ~ t", "g") if allowance == "groups=" else (f"y ~ t + {allowance}", None)
+    fit = semireg.fit(formula, data, method, family=family, groups=groups)
     effect, ratio = fit.marginal_effects(data.head(2)).loc["t"], fit.predict(data).mean() / data.y.mean()
     return ratio, abs(ratio - 1), effect.lower < 0 < effect.upper
 
@@ -84,19 +86,19 @@ def three_centres(rng, family, method, sd=0.6, equal=True):
 def patients(rng, signal):
     """60 patients of eight rows, with inputs that are constant within a patient."""
     data = pd.DataFrame(rng.normal(size=(60, 3)), columns=list("abc")).assign(g=range(60), t=[0, 1] * 30)
-    data["mean"] = signal * np.sin(2 * data.a)
-    data["own"] = data["mean"] + rng.normal(size=60)
+    data["own"] = rng.normal(signal * np.sin(2 * data.a))
     data = data.loc[data.index.repeat(8)]
     return data.assign(y=rng.normal(data.own, 0.5))
 
 
 def memorising(rng, term, method, signal=0.0):
-    """R^2 on new patients, beside the most that can be had."""
-    fit = semireg.fit(f"y ~ t + {term}", patients(rng, signal), method, family="gaussian", groups="g")
+    """R^2 on new patients, beside that of a fit to each patient's mean; and the treatment's coverage."""
+    data, formula = patients(rng, signal), f"y ~ t + {term}"
+    fit = semireg.fit(formula, data, method, family="gaussian", groups="g", progress=False)
+    means = semireg.fit(formula, data.groupby("g").mean(), method, family="gaussian", progress=False)
     new = pd.concat([patients(rng, signal) for _ in range(5)], ignore_index=True)
-    return *(1 - ((new.y - p) ** 2).mean() / new.y.var() for p in (fit.predict(new), new["mean"])), covers(
-        fit, "t"
-    )
+    explained = [1 - ((new.y - one.predict(new)) ** 2).mean() / new.y.var() for one in (fit, means)]
+    return *explained, covers(fit, "t")
 
 
 def absent_raters(rng, family):
@@ -151,8 +153,11 @@ STUDIES = {
             ("bernoulli", "mle"),
             ("bernoulli", "tmvi"),
             ("poisson", "mle"),
+            ("negbinomial", "tmvi"),
             ("ordinal", "mle"),
             ("gaussian", "mle", 10, 3),
+            ("gaussian", "mle", 24, 2),
+            ("gaussian", "mle", 24, 1),
         ],
     ),
     few_with_events: (
@@ -167,16 +172,24 @@ STUDIES = {
             ("gaussian", "mle", 0.5, False),
             ("bernoulli", "mle"),
             ("poisson", "mle"),
+            ("negbinomial", "mle", 0.5, False),
+            ("ordinal", "mle", 1.0, False),
             ("gaussian", "evidence_ard"),
             ("gaussian", "tmvi"),
+            ("bernoulli", "tmvi", 1.0, False),
         ],
     ),
     three_centres: (
         ("Predicted over observed", "Mean distance from 1", "Marginal effect's coverage"),
-        [("poisson", "tmvi"), ("bernoulli", "tmvi", 1.0, False), ("poisson", "mle", 1.0, False)],
+        [
+            ("poisson", "tmvi"),
+            ("bernoulli", "tmvi", 1.0, False),
+            ("poisson", "mle", 1.0, False),
+            ("poisson", "tmvi", 1.0, False, "groups="),
+        ],
     ),
     memorising: (
-        ("R² on new patients", "Best possible", "Coverage"),
+        ("R² on new patients", "The same from their means", "Coverage"),
         [("mlp(a, b, c)", "tmvi"), ("s(a)", "mle"), ("s(a)", "tmvi", 1.5), ("mlp(a, b, c)", "mle", 1.5)],
     ),
     absent_raters: (("The test rejects", "AIC prefers raters"), [("gaussian",), ("bernoulli",)]),
@@ -192,6 +205,7 @@ STUDIES = {
             ("Poisson", "mle", 300, " + (1 | p)"),
             ("zero rows", "mle", 300, " + (1 | p)"),
             ("zero patients", "mle", 300, " + (1 | p)"),
+            ("zero rows", "tmvi", 300, " + (1 | p)"),
         ],
     ),
 }
@@ -212,9 +226,9 @@ def results(study, setting, runs):
 if __name__ == "__main__":
     from common import print_row
 
-    name, runs, part = [*sys.argv[1:], *["", "400", ""][len(sys.argv) - 1 :]]
+    name, runs, part = sys.argv[1:] + ["all", "400", ""][len(sys.argv) - 1 :]
     for study, (figures, settings) in STUDIES.items():
-        if name in ("", study.__name__):
+        if name in ("all", study.__name__):
             print_row(study.__name__, "Fits", *figures, header=True)
             for setting in settings:
                 if part in (label := ", ".join(map(str, setting))):

@@ -45,6 +45,9 @@ class Posterior(Record, tag="posterior"):
 
     With ``df``, it is the sampling distribution of a point estimate, and its intervals are t intervals.
     With few groups a contrast ``c`` has fewer degrees of freedom: ``c' covariance c / c' inverse_df c``.
+
+    A posterior that was stretched to give robust intervals keeps its ``model_covariance``. Means over a
+    curved link use that, since they would grow with the stretch.
     """
 
     mean: Array
@@ -55,6 +58,7 @@ class Posterior(Record, tag="posterior"):
     df: float | None = None
     chains: int = 1
     inverse_df: Array | None = None
+    model_covariance: Array | None = None
 
     def validate(self) -> None:
         size, count = len(self.mean), len(self.draws)
@@ -63,7 +67,8 @@ class Posterior(Record, tag="posterior"):
         require(self.components is None or len(self.components.loadings) == size, "weights")
         require(count > 1 and self.chains > 0 and count % self.chains == 0, "draws")
         require(self.df is None or self.df > 0, "rows")
-        require(self.inverse_df is None or has_shape(self.inverse_df, size, size), "weights")
+        for matrix in (self.inverse_df, self.model_covariance):
+            require(matrix is None or has_shape(matrix, size, size), "weights")
         sds = self.block_sds
         require(sds.ndim == 2 and len(sds) in (1, count) and sds.dtype == float, "prior scales")
 
@@ -71,6 +76,10 @@ class Posterior(Record, tag="posterior"):
     def is_frequentist(self) -> bool:
         """Whether it is the sampling distribution of a point estimate."""
         return self.df is not None
+
+    @property
+    def is_stretched(self) -> bool:
+        return self.model_covariance is not None
 
     @classmethod
     def normal(
@@ -88,6 +97,7 @@ class Posterior(Record, tag="posterior"):
         """With ``matrix`` applied to every deviation from the mean."""
         return replace(
             self,
+            model_covariance=self.model_covariance if self.is_stretched else self.covariance,
             covariance=matrix @ self.covariance @ matrix.T,
             draws=self.mean + (self.draws - self.mean) @ matrix.T,
             components=self.components
@@ -112,13 +122,15 @@ class Posterior(Record, tag="posterior"):
 
     def marginal(self, kept: Array) -> Posterior:
         """The marginal distribution of some parameters."""
+        cells = np.ix_(kept, kept)
         return replace(
             self,
             mean=self.mean[kept],
-            covariance=self.covariance[np.ix_(kept, kept)],
+            covariance=self.covariance[cells],
             draws=self.draws[:, kept],
             components=self.components and replace(self.components, loadings=self.components.loadings[kept]),
-            inverse_df=None if self.inverse_df is None else self.inverse_df[np.ix_(kept, kept)],
+            inverse_df=None if self.inverse_df is None else self.inverse_df[cells],
+            model_covariance=None if self.model_covariance is None else self.model_covariance[cells],
         )
 
     @cached_property
@@ -146,16 +158,21 @@ class Posterior(Record, tag="posterior"):
 
     def sd(self, rows: Array) -> Array:
         """The SD of each ``rows @ w``."""
-        width = rows.shape[1]
-        return np.sqrt(np.einsum("ij,ij->i", rows @ self.covariance[:width, :width], rows).clip(0))
+        return np.sqrt(_quadratic_form(self.covariance, rows))
+
+    def unstretch(self, rows: Array) -> Array:
+        """The factor that takes each ``rows @ w`` back to the spread that the model gave it."""
+        if self.model_covariance is None:
+            return np.ones(len(rows))
+        return np.sqrt(_quadratic_form(self.model_covariance, rows)) / self.sd(rows).clip(1e-300)
 
     def degrees(self, rows: Array) -> Array:
         """The degrees of freedom of each ``rows @ w``."""
-        most, width = self.df or np.inf, rows.shape[1]
+        most = self.df or np.inf
         if self.inverse_df is None:
             return np.full(len(rows), most)
-        form = np.einsum("ij,ij->i", rows @ self.inverse_df[:width, :width], rows)
-        return (1 / (form / (self.sd(rows) ** 2).clip(1e-300)).clip(1e-12, 1)).clip(max=most)
+        inverse = _quadratic_form(self.inverse_df, rows) / _quadratic_form(self.covariance, rows).clip(1e-300)
+        return (1 / inverse.clip(1e-12, 1)).clip(max=most)
 
     def critical_values(self, rows: Array, probabilities: Sequence[float]) -> Array:
         """Quantiles of t or the normal for each ``rows @ w``: (rows, quantiles), or one row for all."""
@@ -193,7 +210,7 @@ class Posterior(Record, tag="posterior"):
             result[:, 1:] = centre[:, None] + np.hypot(sd, extra)[:, None] * scores
             rest = np.flatnonzero((np.abs(skewness) > _MOST_SKEWNESS) | (np.abs(kurtosis) > _MOST_KURTOSIS))
             if link and averaged:
-                result[:, 0] = _average(link, centre, sd, skewness, kurtosis)
+                result[:, 0] = _average(link, centre, sd * self.unstretch(rows), skewness, kurtosis)
         if len(rest):
             found = self._from_draws(
                 rows[rest], centre[rest], extra[rest], probabilities, link if averaged else None
@@ -225,8 +242,9 @@ class Posterior(Record, tag="posterior"):
         result, width = np.empty((len(rows), 1 + len(probabilities))), rows.shape[1]
         few, every = (np.ascontiguousarray((p.draws - self.mean)[:, :width].T) for p in (self.thinned, self))
         if link:
+            narrowed = rows * self.unstretch(rows)[:, None] if self.is_stretched else rows
             for part in chunks(len(rows), _ROWS_FOR_MEANS):
-                result[part, 0] = link(rows[part] @ few + centre[part, None]).mean(1)
+                result[part, 0] = link(narrowed[part] @ few + centre[part, None]).mean(1)
         if probabilities:
             for part in chunks(len(rows), _ROWS_FOR_QUANTILES):
                 moves = rows[part] @ every
@@ -234,6 +252,12 @@ class Posterior(Record, tag="posterior"):
                     moves += extra[part, None] * self.normal_scores
                 result[part, 1:] = centre[part, None] + quantiles(moves, probabilities)
         return result[kind]
+
+
+def _quadratic_form(matrix: Array, rows: Array) -> Array:
+    """Of each row, which covers the leading parameters."""
+    width = rows.shape[1]
+    return np.einsum("ij,ij->i", rows @ matrix[:width, :width], rows).clip(0)
 
 
 def quantiles(draws: Array, probabilities: Sequence[float]) -> Array:

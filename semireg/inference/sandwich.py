@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 
 from semireg.families.response import Response
 from semireg.inference import newton
+from semireg.inference.design_effect import WorkingIntercept
 from semireg.inference.laplace import Laplace
 from semireg.inference.likelihood import Likelihood
 from semireg.inference.merging import likelihood_of
@@ -50,6 +51,8 @@ def robust(posterior: Posterior, laplace: Laplace, clusters: Array | None, contr
     information = _Information(values @ root[:width, :width], weights, owner, count)
     moves = scores if clusters is None else _sums(clusters, count, np.ones(len(scores))) @ scores
     restored = information.leave_out(moves[:, :width])
+    if restored.any() and clusters is not None and regression.group is None:
+        restored = _as_others_vary(laplace, clusters, information, restored)
     meat = (count - 1) / count * (moves.T @ moves)
     meat[:width, :width] += restored + np.eye(width) - information.total  # the prior's part
     # A penalty that was stiffened by its design effect leaves as much more room for smoothing bias.
@@ -160,6 +163,15 @@ def _spectrum(rows: Array, weights: Array) -> tuple[Array, Array]:
     inside = rows @ basis
     values, vectors = np.linalg.eigh((inside.T * weights) @ inside)
     return values, basis @ vectors
+
+
+def _as_others_vary(laplace: Laplace, clusters: Array, information: _Information, lone: Array) -> Array:
+    """A lone treated centre shows no spread, so give it the working random intercept that the others show."""
+    if laplace.regression.family.multi_predictor:
+        return lone
+    working = WorkingIntercept.estimate(laplace, clusters)
+    sums: Array = _sums(clusters, information.count, working.root) @ information.rows @ lone
+    return max(working.dispersion, 1.0) * (lone + working.correlation * (sums.T @ sums - lone))
 
 
 def _unseen_spread(

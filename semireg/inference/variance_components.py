@@ -18,6 +18,7 @@ from semireg.inference import newton
 from semireg.inference.evidence import BlockPrior
 from semireg.inference.laplace import Laplace
 from semireg.inference.likelihood import QuadraticApproximation
+from semireg.inference.priors import LogDensity
 from semireg.inference.quadrature import GroupedLikelihood
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array
@@ -29,9 +30,10 @@ _TOLERANCE = 1e-10  # of Newton's method within a round
 
 
 class _Grouping(NamedTuple):
-    """``cross`` is ``Z'V^-1 X``, (groups, weights), and the others are the traces of ``M`` and ``M^2``."""
+    """``cross`` is ``Z'V^-1 X``, ``diagonal`` that of ``Z'V^-1 Z``; the traces are of ``M`` and ``M^2``."""
 
     cross: Array
+    diagonal: Array
     trace: float
     trace_of_square: float
 
@@ -39,6 +41,31 @@ class _Grouping(NamedTuple):
     def variance(self) -> float:
         """Of a typical group's mean: the intercepts' variance, plus the noise of its rows."""
         return self.trace / self.trace_of_square
+
+
+class _Volume(NamedTuple):
+    """The log volume that integrating out some weights adds, as the first grouping's variance changes.
+
+    At ``variance`` those weights have this ``precision``. Woodbury's identity gives it at any other.
+    """
+
+    variance: float
+    precision: Array
+    cross: Array
+    diagonal: Array
+
+    def at(self, log_sd: float) -> LogDensity:
+        variance = np.exp(2 * log_sd)
+        shrink = 1 / (1 + (variance - self.variance) * self.diagonal)
+        cross: Array = self.cross * shrink[:, None]
+        precision: Array = self.precision - (variance - self.variance) * cross.T @ self.cross
+        sign, logdet = np.linalg.slogdet(precision)
+        if not (sign > 0 and np.isfinite(logdet)):  # a step too far, which Newton's method will halve
+            return LogDensity(*np.full(3, np.nan))
+        moves: Array = variance * cross @ newton.inverse(precision)
+        explained, square = np.einsum("ij,ij->i", moves, cross), moves.T @ cross
+        bend = 2 * np.vdot(square, square.T) + explained @ (2 - 4 * variance * shrink * self.diagonal)
+        return LogDensity(-logdet / 2, explained.sum(), -bend)
 
 
 def intercept_columns(regression: Regression) -> Array:
@@ -58,31 +85,30 @@ def refit(laplace: Laplace, restricted: bool) -> Laplace:
     integrated, prior = intercept_columns(regression) | restricted, BlockPrior(regression)
     prior.set_sds(laplace.sds.copy())
     point, fit, precision, converged = laplace.mode, laplace.fit, laplace.precision, False
-    noise, absorbed, last, pace = 0.0, 0.0, np.zeros(1 + len(crossed)), np.ones(1 + len(crossed))
-    for turn in range(_MOST_ROUNDS):
-        information, variance = fit.information[weights, weights], np.exp(2 * point[-1])
+    previous, last, pace = np.inf, np.full(len(crossed), np.inf), np.ones(len(crossed))
+    for _ in range(_MOST_ROUNDS):
+        information, variance = fit.information[weights, weights], float(np.exp(2 * point[-1]))
         covariance = _covariance_of(integrated, precision)
-        first = _first_grouping(likelihood, point, covariance)
-        noise = noise or max(first.variance - variance, 1e-9 * variance)
-        slope = float(np.vdot(first.cross @ covariance, first.cross))
-        steps, sizes = [slope * (variance + noise) - absorbed], [1 + absorbed]
-        for block in crossed:
-            span = regression.spans[block]
-            own, before = _crossed_grouping(information, span, covariance), prior.sds[block] ** 2
+        first, sds = _first_grouping(likelihood, point, covariance), prior.sds.copy()
+        steps, sizes = np.empty((2, len(crossed)))
+        for i, block in enumerate(crossed):
+            span, before = regression.spans[block], sds[block] ** 2
+            own = _crossed_grouping(information, span, covariance)
             scoring = (fit.gradient[span] @ fit.gradient[span] - own.trace) / own.trace_of_square
-            steps.append(max(before + scoring, before / 100, prior.floors[block] ** 2) - before)
-            sizes.append(own.variance)
-        step = np.array(steps)
-        if turn > 1 and np.abs(step / sizes).max() < _SETTLED:
+            steps[i] = max(before + scoring, before / 100, prior.floors[block] ** 2) - before
+            sizes[i] = own.variance
+        if np.abs([(variance - previous) / first.variance, *(steps / sizes)]).max() < _SETTLED:
             break
-        if turn > 1:  # Aitken's relaxation, since full steps can cycle
-            pace = (pace / (1 - step / np.where(last == 0, np.inf, last)).clip(0.5)).clip(_SLOWEST, 1)
-        sds, last = prior.sds.copy(), step
-        absorbed, sds[crossed] = absorbed + pace[0] * step[0], np.sqrt(sds[crossed] ** 2 + (pace * step)[1:])
+        pace = (pace / (1 - steps / last).clip(0.5)).clip(_SLOWEST, 1)  # Aitken's, since full steps can cycle
+        previous, last = variance, np.where(steps == 0, np.inf, steps)
+        sds[crossed] = np.sqrt(sds[crossed] ** 2 + pace * steps)
         prior.set_sds(sds)
         if regression.family.least_squares:  # scaling both SDs alike divides the information by the square
-            prior.logdet_gradient[0] = np.vdot(covariance, information) - slope * variance
-        point, fit, precision, converged = _maximise(likelihood, prior, point, absorbed, noise)
+            between = variance * np.vdot(first.cross @ covariance, first.cross)
+            prior.logdet_gradient[0] = np.vdot(covariance, information) - between
+        inside = np.flatnonzero(integrated)
+        volume = _Volume(variance, precision[np.ix_(inside, inside)], first.cross[:, inside], first.diagonal)
+        point, fit, precision, converged = _maximise(likelihood, prior, point, volume)
     else:
         converged = False
     return replace(
@@ -98,22 +124,17 @@ def refit(laplace: Laplace, restricted: bool) -> Laplace:
 
 
 def _maximise(
-    likelihood: GroupedLikelihood, prior: BlockPrior, start: Array, absorbed: float, noise: float
+    likelihood: GroupedLikelihood, prior: BlockPrior, start: Array, volume: _Volume
 ) -> tuple[Array, QuadraticApproximation, Array, bool]:
-    """The mode, the likelihood's expansion and the precision there, and whether it was found.
-
-    Integrating out weights adds a log volume, here ``absorbed * log(variance + noise) / 2`` in the first
-    grouping's variance. That is exact for equal groups, and otherwise ``refit`` gives it the exact slope.
-    """
+    """The mode, the likelihood's expansion and the precision there, and whether it was found."""
     expand = lru_cache(maxsize=1)(lambda key: likelihood.expand(np.array(key)))
 
     def objective(point: Array) -> QuadraticApproximation:
         value, gradient, information = prior.add_to(expand(tuple(point)), point)
-        total = np.exp(2 * point[-1]) + noise
-        share = 1 - noise / total
-        gradient[-1] += absorbed * share
-        information[-1, -1] -= 2 * absorbed * share * (1 - share)
-        return QuadraticApproximation(value + absorbed * np.log(total) / 2, gradient, information)
+        added = volume.at(point[-1])
+        gradient[-1] += added.slope
+        information[-1, -1] += added.curvature
+        return QuadraticApproximation(value + float(added.value), gradient, information)
 
     point, expansion, found = newton.maximise(objective, start, likelihood.layout.n_weights, _TOLERANCE)
     return point, expand(tuple(point)), expansion.information, found
@@ -188,5 +209,5 @@ def _floored(cross: Array, diagonal: Array, trace: float, trace_of_square: float
     """Where coefficients tell all the groups apart, ``M`` is only rounding error. Keep its ratios finite."""
     least = 1e-9 * np.abs(diagonal).max()
     if trace < least:
-        return _Grouping(cross, least, least * float(np.abs(diagonal).max()))
-    return _Grouping(cross, float(trace), max(float(trace_of_square), trace**2 / len(cross)))
+        return _Grouping(cross, diagonal, least, least * float(np.abs(diagonal).max()))
+    return _Grouping(cross, diagonal, float(trace), max(float(trace_of_square), trace**2 / len(cross)))

@@ -62,12 +62,12 @@ class GroupAverage(Record, tag="group_average"):
             predicted = family.expected_value(found.T) @ np.add.reduceat(weights[order], starts)
             return float(np.log(max(predicted, 1e-300) / (weights @ response.value)))
 
-        off = excess(0.0, response.weights)
-        if counts.min() >= FEW_GROUPS:
-            # Where large groups differ from small ones, a new group's mean is rightly not that of the rows.
-            by_group = excess(0.0, response.weights / np.bincount(codes[:, 0], response.weights)[codes[:, 0]])
-            off = float(np.median([0.0, off, by_group]))
-        if abs(off) < (_OFF_WITH_FEW if counts.min() < FEW_GROUPS else _OFF_WITH_MANY):
+        by_row = excess(0.0, response.weights)
+        by_group = excess(0.0, response.weights / np.bincount(codes[:, 0], response.weights)[codes[:, 0]])
+        # Where large groups differ from small ones, a new group's mean is rightly not that of the rows.
+        off = float(np.median([0.0, by_row, by_group]))
+        miss, allowed = (by_row, _OFF_WITH_FEW) if counts.min() < FEW_GROUPS else (off, _OFF_WITH_MANY)
+        if abs(miss) < allowed:
             return self
         low, high = -_LONGEST_SHIFT, _LONGEST_SHIFT
         for _ in range(_HALVINGS):

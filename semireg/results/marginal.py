@@ -94,7 +94,7 @@ def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
         else:
             draws = at_mean[:, None] + gradient @ (posterior.draws - posterior.mean).T + rest
             block = np.column_stack([draws.mean(1), draws.std(1), quantiles(draws, probabilities)])
-            if model.predicts_at_centre():  # the draws have no moments to speak of
+            if model.predicts_at_centre() or posterior.is_stretched:  # the tails would rule the moments
                 block[:, 0], block[:, 1] = at_mean, np.diff(quantiles(draws, _ONE_SD))[:, 0] / 2
         classes = pd.Index(model.family.prediction_labels or [0], name="class")
         blocks.append(

@@ -146,21 +146,27 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
         central = _at_centre(state) if model.predicts_at_centre(new) else thinned
         for rows in (alike[part] for part in chunks(len(alike), TILE // len(central.posterior.draws))):
             eta = link_draws(central, design[rows], codes[rows])
+            if posterior.is_stretched and new.all():
+                eta = _scaled_about_mean(eta, posterior.unstretch(design.values[rows]))
             result[rows, 0] = _expected(central, eta, new, request).mean(-1)
         for rows in (
             alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
         ):
             eta = link_draws(state, design[rows], codes[rows])
-            if posterior.inverse_df is not None and new.all():
-                centre = eta.mean(1, keepdims=True)  # the draws are normal, but the interval is t's
+            if posterior.inverse_df is not None and new.all():  # the draws are normal, the interval is t's
                 wider = widening(posterior.degrees(design.values[rows]), request.probabilities[-1])
-                eta = centre + (eta - centre) * wider[:, None]
+                eta = _scaled_about_mean(eta, wider)
             if design.disagreement[rows].any():
                 eta += np.outer(design.disagreement[rows], posterior.normal_scores[::-1])
             result[rows, 1:] = quantiles(_expected(state, eta, new, request), request.probabilities).swapaxes(
                 1, 2
             )
     return result[kind]
+
+
+def _scaled_about_mean(draws: Array, factors: Array) -> Array:
+    centre = draws.mean(1, keepdims=True)
+    return centre + (draws - centre) * factors[:, None]
 
 
 def _thinned(state: FitState) -> FitState:

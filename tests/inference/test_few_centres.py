@@ -35,6 +35,21 @@ def test_robust_intervals_cover_and_are_no_wider_than_they_need_be(study, settin
     assert 1 < width < 1.2
 
 
+def test_a_lone_treated_centre_varies_as_the_others_do():
+    data = centres(np.random.default_rng(0), "gaussian", np.full(20, 50), 1, 1.0)
+    fit = semireg.fit("y ~ t", data, "mle", family="gaussian", groups="g")
+    assert fit.bse["t"] == pytest.approx(smf.ols("y ~ t", data.groupby("g").mean()).fit().bse["t"], rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:cluster-robust intervals from only")
+@pytest.mark.parametrize("family", ["bernoulli", "negbinomial", "ordinal"])
+def test_groups_leave_the_mean_predictions_alone(family):
+    data = centres(np.random.default_rng(0), family, np.full(4, 60), 2, 1.0, -1.0)
+    plain, robust = (semireg.fit("y ~ t", data, family=family, groups=g) for g in (None, "g"))
+    assert robust.bse["t"] > 2 * plain.bse["t"]
+    assert_allclose(robust.predict(data), plain.predict(data), rtol=0.03 if family == "ordinal" else 1e-3)
+
+
 def test_degrees_of_freedom_count_the_groups_with_events():
     g = np.repeat(np.arange(71), 3)
     data = {"g": g, "x": np.sin(g), "y": 1 * (g < 5)}
@@ -75,6 +90,17 @@ def test_a_treatment_given_by_centre_is_a_t_test_of_their_means(method):
     assert_allclose(fit.conf_int(), means.conf_int(), atol=1e-3)
     if method == "mle":
         assert_allclose(fit.pvalues, means.pvalues, rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", [1, 23, 69])
+def test_reml_with_unequal_centres_and_an_sd_near_zero(seed):
+    rng = np.random.default_rng([seed, 99])
+    data = centres(rng, "gaussian", 5 + studies.skewed_sizes(rng, 6, 20), 3, 0.15)
+    fit = semireg.fit("y ~ t + (1 | g)", data, "mle", family="gaussian")
+    with warnings.catch_warnings(action="ignore"):  # statsmodels warns of an SD of zero
+        theirs = smf.mixedlm("y ~ t", data, groups="g").fit(method="powell", xtol=1e-8, ftol=1e-12)
+    assert_allclose(fit.params, theirs.fe_params, atol=1e-3)
+    assert_allclose(fit.scales**2, [theirs.scale, theirs.cov_re.iloc[0, 0]], atol=1e-4)
 
 
 def test_patients_within_few_centres_leave_the_centres_degrees_of_freedom():
@@ -127,6 +153,7 @@ def test_aic_still_finds_a_curve():
         ("bernoulli", "tmvi", 1.0, False),
         ("poisson", "mle", 1.0, False),
         ("poisson", "evidence_ard", 1.0),
+        ("poisson", "tmvi", 1.0, False, "groups="),
     ],
 )
 def test_predictions_over_three_centres_are_near_the_observed_mean(setting):
@@ -134,11 +161,12 @@ def test_predictions_over_three_centres_are_near_the_observed_mean(setting):
 
 
 @pytest.mark.filterwarnings("ignore:the variational approximation is poor")
-def test_marginal_effects_and_limits_over_three_centres(tmp_path):
+@pytest.mark.parametrize("method", ["tmvi", "mcmc"])
+def test_marginal_effects_and_limits_over_three_centres(method, tmp_path):
     rng = np.random.default_rng(0)
     data = pd.DataFrame({"g": np.arange(240) // 80, "t": np.arange(240) % 2})
     data["y"] = rng.poisson(np.exp(0.6 * data.t + 0.6 * data.g - 0.9))
-    semireg.fit("y ~ t + (1 | g)", data, family="poisson").save(tmp_path / "model")
+    semireg.fit("y ~ t + (1 | g)", data, method, family="poisson", progress=False).save(tmp_path / "model")
     fit = semireg.load(tmp_path / "model")
     effect, means = fit.marginal_effects(data).loc["t"], data.groupby("t").y.mean()
     assert effect.estimate == pytest.approx(means[1] - means[0], rel=0.1)
@@ -160,7 +188,8 @@ def test_a_patients_rows_teach_no_more_than_their_mean(term):
 
 @pytest.mark.parametrize("setting", [("mlp(a, b, c)", "tmvi"), ("s(a)", "tmvi"), ("s(a)", "evidence_ard")])
 def test_patients_are_not_memorised(setting):
-    assert results(studies.memorising, setting, 3)[:, 0].mean() > -0.15
+    from_rows, from_means, _ = results(studies.memorising, setting, 3).mean(0)
+    assert from_rows > max(from_means - 0.05, -0.15)
 
 
 def test_a_smooth_of_an_outcome_that_is_constant_within_patients():
