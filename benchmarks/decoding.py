@@ -17,6 +17,7 @@ from PIL import Image
 
 from semireg.util.arrays import chunks
 from semireg.vision.reading.cache import clear_cache
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import read_images
 
 DATA = Path(os.environ["SEMIREG_DATA"]) / "ham10000"
@@ -46,7 +47,7 @@ def speed(folder):
         times = []
         for _ in range(5):
             theirs, *slow = timed(lambda paths=paths: np.stack([plain(path) for path in paths]))
-            ours, *fast = timed(lambda paths=paths: read_images(paths, 128, range(4), False))
+            ours, *fast = timed(lambda paths=paths: read_images(paths, ImageForm(128), range(4), False))
             times.append([slow, fast])
         slow, fast = np.median(times, axis=0) / len(paths) * 1000
         print(
@@ -73,7 +74,9 @@ def scale(folder):
             Path(path).symlink_to(sources[number % len(sources)].resolve())
         seen.clear()
         for name in ("first", "cached"):
-            view, wall, cpu = timed(lambda paths=paths: read_images(paths, 128, range(len(paths)), False))
+            view, wall, cpu = timed(
+                lambda paths=paths: read_images(paths, ImageForm(128), range(len(paths)), False)
+            )
             print(f"{count:,} files, {name} read: {wall:.1f} s ({cpu:.1f} s CPU)")
         order = np.random.default_rng(0).permutation(count)
         start = time.perf_counter()

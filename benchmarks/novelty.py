@@ -20,6 +20,7 @@ from sklearn.datasets import load_sample_images
 from sklearn.metrics import roc_auc_score
 
 from semireg.vision.novelty import ImageProfile
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import read_images
 
 SIZE, EACH = 128, 300
@@ -106,7 +107,9 @@ def split(design):
         table = table[table["split"] == "train"]
     held = table["group"] % 5 == 0 if design else table["split"] == "test"
     train, test = (
-        read_images(np.array([folder / name for name in part["image"]]), SIZE, part.index, False)[:]
+        read_images(np.array([folder / name for name in part["image"]]), ImageForm(SIZE), part.index, False)[
+            :
+        ]
         for part in (table[~held], table[held])
     )
     return train, table["group"][~held].to_numpy(), test
@@ -122,7 +125,7 @@ def main():
     print(f"CPU time: {learnt - start:.1f} s to learn, {1000 * each:.2f} ms to score an image")
     print(f"{'':48} AUROC  flagged\n{'ordinary':48}        {np.mean(ordinary > 1):6.1%}")
     originals = np.array(sorted((Path(os.environ["SEMIREG_DATA"]) / "ham10000" / "originals").glob("*.jpg")))
-    flagged = profile.score(read_images(originals, SIZE, originals, False)) > 1
+    flagged = profile.score(read_images(originals, ImageForm(SIZE), originals, False)) > 1
     print(f"{flagged.sum()} of {len(flagged)} full-size originals are flagged")
     for name, images in strangers(test).items():
         scores = profile.score(images)

@@ -12,6 +12,7 @@ from pathlib import Path
 from PIL import Image
 
 from semireg.datasets import load_ham10000
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import read_images
 
 PUBLISHED = {
@@ -52,7 +53,7 @@ if "image" not in table or table["image"].isna().any():
 (target / "images").mkdir(parents=True)
 # A few at a time, so that no second copy goes into the image cache.
 for _, part in table.groupby(table.index // 64):
-    images = read_images(part["image"].to_numpy(object), 128, part.index, progress=False)
+    images = read_images(part["image"].to_numpy(object), ImageForm(128), part.index, progress=False)
     for name, pixels in zip(part["image_name"], images, strict=True):
         Image.fromarray(pixels).save(target / "images" / f"{name}.jpg", quality=95)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from semireg.datasets import load_isic2020
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import read_images
 
 PUBLISHED = [
@@ -40,7 +41,7 @@ if "image" in table:
     present = table.dropna(subset="image")
     # A few at a time, so that no second copy goes into the image cache.
     for _, part in present.groupby(present.index // 64):
-        images = read_images(part["image"].to_numpy(object), 128, part.index, progress=False)
+        images = read_images(part["image"].to_numpy(object), ImageForm(128), part.index, progress=False)
         for name, pixels in zip(part["image_name"], images, strict=True):
             Image.fromarray(pixels).save(target / "train" / f"{name}.png")
 

@@ -27,8 +27,9 @@ from semireg.util.records import require, unsaved
 from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.sharing import Features
 from semireg.vision.novelty import ImageProfile
-from semireg.vision.reading.images import Images, read_images
-from semireg.vision.training.options import Options
+from semireg.vision.reading.form import ImageForm
+from semireg.vision.reading.images import Images, read_images, read_training_images
+from semireg.vision.training.options import VOLUME_SIZE, Options
 lazy from semireg.vision.adjustment import last_layer
 lazy from semireg.vision.networks.committee import Committee
 lazy from semireg.vision.training.fixed_features import read_fixed_features
@@ -43,7 +44,7 @@ _CONSTANT = 1e-9  # a column whose SD is less than this share of its size varies
 class CNN(Term, tag="term.cnn"):
     """A fitted ``cnn()`` term. ``fixed`` is the known weight of the nets' score, if it has no posterior.
 
-    ``unread`` and ``learnt_too_little`` are those of its ``LastLayer``.
+    ``unread`` and ``learnt_too_little`` are those of its ``LastLayer``. Format 1 stored no ``form``.
     """
 
     column: str
@@ -54,6 +55,7 @@ class CNN(Term, tag="term.cnn"):
     history: dict[str, Array]
     unread: float = 0.0
     learnt_too_little: bool = False
+    form: ImageForm | None = None
     device: str | None = unsaved()
 
     def validate(self) -> None:
@@ -63,6 +65,11 @@ class CNN(Term, tag="term.cnn"):
         for member in self.ensemble.members:
             require(member["bias"].shape == member["weight"].shape[1:] == (outputs,), "networks")
         require(self.profile.size == self.ensemble.size, "image statistics")
+        require(self._form.shape == self.ensemble.form.shape, "image shapes")
+
+    @property
+    def _form(self) -> ImageForm:
+        return self.form or ImageForm(self.ensemble.size, guesses_depth=True)
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -95,7 +102,7 @@ class CNN(Term, tag="term.cnn"):
         return {name: value for name, value in vars(self).items() if name != "_committee"}
 
     def _read(self, table: Table) -> Images:
-        return read_images(table.raw(self.column), self.ensemble.size, table.rows, progress=False)
+        return read_images(table.raw(self.column), self._form, table.rows, progress=False)
 
     def image_digests(self, table: Table) -> Array:
         return image_digests(self._read(table))
@@ -116,7 +123,7 @@ class CNN(Term, tag="term.cnn"):
         """The images as the nets see them, and how strongly each pixel moves the term's effect."""
         images = np.array(self._read(table)[:])
         if not table.size:
-            return images, np.empty(images.shape[:3])
+            return images, np.empty(images.shape[:-1])
         weights = weights[: self.blocks[0].size] if self.fixed is None else np.array([self.fixed])
         return images, self._committee.saliency(images, weights)
 
@@ -138,14 +145,18 @@ class CNNLearner(CallLearner):
         column = call.only_argument().column
         if column is None:
             raise SemiregError(f"{call.label} takes the plain name of a column of images, as in cnn(image).")
-        options = Options(**call.settings(**asdict(Options())))
+        defaults = Options(size=VOLUME_SIZE) if call.options.get("volume") else Options()
+        options = Options(**call.settings(**asdict(defaults)))
         options.check(call.label)
         return cls(call.label, column, options, table)
 
     def load(self, progress: bool) -> Learner:
-        plan = Plan.of(self.options)
-        images = read_images(self.table.raw(self.column), self.options.size, self.table.rows, progress)
-        return _LoadedLearner(self.label, self.column, self.options, self.table, plan, images)
+        options, plan = self.options, Plan.of(self.options)
+        window = None if options.window is None else (float(options.window[0]), float(options.window[1]))
+        images, form = read_training_images(
+            self.table.raw(self.column), options.size, options.volume, window, self.table.rows, progress
+        )
+        return _LoadedLearner(self.label, self.column, plan.options, self.table, plan, images, form)
 
     def learn(self, context: FitContext) -> FitContext:
         return self.load(context.run.progress).learn(context)
@@ -161,6 +172,7 @@ class _LoadedLearner(CNNLearner):
 
     plan: _Plan
     images: Images
+    form: ImageForm
 
     @cached_property
     def image_digests(self) -> Array:
@@ -204,6 +216,7 @@ class _LoadedLearner(CNNLearner):
             history={name: losses[:kept] for name, losses in members.history.items()},
             unread=layer.unread,
             learnt_too_little=layer.learnt_too_little,
+            form=self.form,
             device=None if run.device is None else str(run.device),
         )
         return context.add(term, Columns(values[:, 1:], unit * values[:, 0]) if is_fixed else Columns(values))

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeIs
 
 lazy from platformdirs import user_cache_path
 
@@ -29,3 +29,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         if path.exists():
             draft.chmod(path.stat().st_mode)
         draft.replace(path)
+
+
+def is_path(value: object) -> TypeIs[str | os.PathLike[str]]:
+    return isinstance(value, str | os.PathLike)

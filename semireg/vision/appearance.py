@@ -3,6 +3,8 @@
 Saved models hold aggregates of these, so a change to any of them changes the saved format.
 """
 
+import math
+
 import numpy as np
 
 from semireg.util.arrays import Array, chunks
@@ -15,10 +17,18 @@ _FLOOR = 0.05
 
 
 def describe(images: Images, rows: Array) -> Array:
-    """Return (rows, statistics). Each row depends on its own picture alone."""
+    """Return (rows, statistics). Each row depends on its own image alone.
+
+    A volume is described by three pictures: its mean along each axis.
+    """
     parts = []
-    for block in chunks(len(rows), _PIXELS_A_BLOCK // images.shape[1] ** 2):
-        planes = np.moveaxis(images[rows[block]], 3, 1).astype(np.float32, order="C")
+    for block in chunks(len(rows), _PIXELS_A_BLOCK // math.prod(images.shape[1:-1])):
+        pictures = images[rows[block]]
+        if pictures.ndim == 5:
+            pictures = np.stack([pictures.mean(axis, np.float32) for axis in (1, 2, 3)], 1)
+        planes = np.moveaxis(pictures.reshape(-1, *pictures.shape[-3:]), 3, 1).astype(np.float32, order="C")
+        if planes.shape[1] == 1:
+            planes = planes.repeat(3, 1)
         grey = planes.sum(axis=1) / 3
         cells = _cells(planes)
         statistics = [
@@ -28,7 +38,7 @@ def describe(images: Images, rows: Array) -> Array:
             *_edges(grey),
             *_layout(cells),
         ]
-        parts.append(np.column_stack(statistics).astype(np.float64))
+        parts.append(np.column_stack(statistics).astype(np.float64).reshape(len(pictures), -1))
     return np.concatenate(parts)
 
 

@@ -61,10 +61,6 @@ class ImageProfile(Record, tag="image_profile"):
         require(shapes and components, "image statistics")
 
     def score(self, images: Images) -> Array:
-        if images.shape[1:] != (self.size, self.size, 3):
-            raise SemiregError(
-                f"Expected images of shape {(self.size, self.size, 3)}, not {images.shape[1:]}."
-            )
         scores = np.empty(len(images))
         for block in chunks(len(images), _ROWS_AT_ONCE):
             scores[block] = self._distance(describe(images, np.arange(block.start, block.stop)))

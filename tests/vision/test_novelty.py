@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from semireg.datasets import simulate_lesions
 from semireg.errors import SemiregError
 from semireg.vision.novelty import ImageProfile
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import read_images
 
 
@@ -82,11 +83,9 @@ def test_identical_training_images():
     assert learnt.score(images).max() < 1 < learnt.score(noise(2, 8)).min()
 
 
-def test_mistakes_are_named(profile):
+def test_one_image_is_too_few():
     with pytest.raises(SemiregError, match="two training images"):
         ImageProfile.learn(lesions(1, 0), None, 0)
-    with pytest.raises(SemiregError, match=r"shape \(16, 16, 3\)"):
-        profile.score(noise(1, 8))
 
 
 def test_real_lesions(shared_data):
@@ -96,7 +95,7 @@ def test_real_lesions(shared_data):
         table[table.split == name].sample(n, random_state=0) for name, n in (("train", 2000), ("test", 600))
     )
     seen, new = (
-        read_images(np.array([folder / name for name in part.image]), 128, part.index, False)
+        read_images(np.array([folder / name for name in part.image]), ImageForm(128), part.index, False)
         for part in (train, test)
     )
     learnt = ImageProfile.learn(seen, pd.factorize(train.lesion_id)[0], 0)

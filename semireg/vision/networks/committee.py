@@ -12,7 +12,7 @@ from semireg.errors import SemiregError
 from semireg.util.arrays import Array, chunks
 from semireg.util.progress import bar
 from semireg.vision.networks import backbones
-from semireg.vision.networks.ensemble import Ensemble, Ridge, Weights
+from semireg.vision.networks.ensemble import Architecture, Ensemble, Ridge, Weights
 from semireg.vision.networks.hardware import repeatable, seeded, tensor, within_memory
 from semireg.vision.networks.layers import Network, Standardise
 from semireg.vision.networks.patches import PatchFeatures
@@ -76,10 +76,10 @@ class Committee:
     """An ensemble's members, rebuilt from their weights."""
 
     def __init__(self, ensemble: Ensemble, device: torch.device) -> None:
-        backbone, size, shared = ensemble.backbone, ensemble.size, ensemble.shared
+        backbone, form, shared = ensemble.backbone, ensemble.form, ensemble.shared
 
         def encoder() -> nn.Module:
-            return backbones.encoder(backbone, size, ensemble.views, stride=ensemble.stride)
+            return backbones.encoder(backbone, form, ensemble.views, stride=ensemble.stride)
 
         def member(weights: Weights) -> Network:
             features, outputs = weights["weight"].shape
@@ -87,7 +87,7 @@ class Committee:
             return Network(body, features, outputs)
 
         def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:
-            if isinstance(backbone, str):
+            if isinstance(backbone, str | Architecture):
                 # A small file may name a huge net; the meta device tells the shapes without allocating.
                 with torch.device("meta"):
                     shapes = {name: value.shape for name, value in build().state_dict().items()}
@@ -97,7 +97,7 @@ class Committee:
             module.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
             return module.eval().requires_grad_(False).to(device)
 
-        backbones.check(backbone, size)
+        backbones.check(backbone, form)
         self.device, self.ensemble = device, ensemble
         try:
             with seeded(0), torch.inference_mode(False):
@@ -107,7 +107,7 @@ class Committee:
                 if ridge := ensemble.ridge:
                     pretrained = None if ridge.pretrained is None else restore(encoder, ridge.pretrained)
                     self.ridge = _RidgeReader(ridge, pretrained).to(device)
-                self._outputs(torch.zeros(1, size, size, 3, device=device))  # does each head fit its body?
+                self._outputs(torch.zeros(1, *form.shape, device=device))  # does each head fit its body?
         except SemiregError, torch.OutOfMemoryError:
             raise
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
@@ -146,8 +146,10 @@ class Committee:
                 (gradient,) = torch.autograd.grad((self._outputs(pixels) @ direction).sum(), pixels)
             # Raw gradients show the grid of the first layer's patches; blurring removes it.
             reach = max(batch.shape[1] // 32, 1)
-            blur = nn.AvgPool2d(2 * reach + 1, 1, reach, count_include_pad=False)
-            strength = blur(blur(gradient.norm(dim=3)[:, None]))[:, 0]
-            return strength / strength.amax((1, 2), keepdim=True).clamp_min(1e-30)
+            blur = (nn.AvgPool3d if self.ensemble.volume else nn.AvgPool2d)(
+                2 * reach + 1, 1, reach, count_include_pad=False
+            )
+            strength = blur(blur(gradient.norm(dim=-1)[:, None]))[:, 0]
+            return strength / strength.amax(tuple(range(1, strength.ndim)), keepdim=True).clamp_min(1e-30)
 
         return apply(maps, images, self.device)

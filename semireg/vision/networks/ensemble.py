@@ -1,5 +1,6 @@
 """Trained readers of images, as plain arrays. Loading a saved model imports these, so they need no torch."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -7,12 +8,43 @@ import numpy as np
 from semireg.errors import check_count
 from semireg.util.arrays import Array
 from semireg.util.records import Record, UserObject, require
+from semireg.vision.reading.form import ImageForm
 
-SMALLEST, LARGEST, MOST_MEMBERS = 4, 1024, 100
+MOST_MEMBERS = 100
 VIEWS = 8  # the symmetries of a square
+_LOADER_ARGUMENTS = re.compile("pretrained|checkpoint|cache|device|pruned")
+_LARGEST_ARGUMENT = 2**14  # wider than any layer in timm
 
-type Backbone = str | UserObject | None
+type Argument = bool | int | float | str | tuple[Argument, ...]
+type Backbone = str | UserObject | Architecture | None
 type Weights = dict[str, Array]  # a torch module's state, by name
+
+
+class Architecture(Record, tag="architecture"):
+    """A net from the hub or a folder, as the timm ``name`` and ``arguments`` that rebuild it without either.
+
+    Only a fit reads ``source``.
+    """
+
+    source: str
+    name: str
+    arguments: dict[str, Argument]
+
+    def validate(self) -> None:
+        require(not self.unsafe_arguments, "network settings")
+
+    @property
+    def unsafe_arguments(self) -> list[str]:
+        """Those that might name a file, or do more than shape the layers."""
+        return [key for key, v in self.arguments.items() if _LOADER_ARGUMENTS.search(key) or not _is_plain(v)]
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    if isinstance(value, str):
+        return re.fullmatch(r"\w*", value) is not None
+    return isinstance(value, int | float) and abs(value) <= _LARGEST_ARGUMENT
 
 
 class Ridge(Record, tag="ridge"):
@@ -31,7 +63,7 @@ class Ridge(Record, tag="ridge"):
     def validate(self) -> None:
         arrays = (self.filters, self.bias, self.mean, self.weights)
         require(all(a.dtype == np.float32 and np.isfinite(a).all() for a in arrays), "image features")
-        require(self.filters.ndim == 4 and self.bias.shape == self.filters.shape[:1], "image features")
+        require(self.filters.ndim in (4, 5) and self.bias.shape == self.filters.shape[:1], "image features")
         require(self.weights.ndim == 3 and self.mean.shape == self.weights.shape[1:2], "image features")
 
 
@@ -48,9 +80,16 @@ class Ensemble(Record, tag="ensemble"):
     members: tuple[Weights, ...]
     stride: int | None = None
     ridge: Ridge | None = None
+    channels: int = 3
+    volume: bool = False
+
+    @property
+    def form(self) -> ImageForm:
+        """The shape of the images that it reads."""
+        return ImageForm(self.size, self.channels, self.volume)
 
     def validate(self) -> None:
-        check_count("cnn()'s size", self.size, SMALLEST, LARGEST)
+        self.form.validate()
         check_count("cnn()'s number of views", self.views, 1, VIEWS)
         check_count("cnn()'s members", len(self.members), 1, MOST_MEMBERS)
         require(self.stride is None or 2 <= self.stride <= self.size, "networks")

@@ -1,5 +1,6 @@
-"""The networks' layers. A trunk maps (rows, 3, size, size) to features; a head is linear in those."""
+"""The networks' layers. A trunk maps (rows, channels, *sides) to features; a head is linear in those."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -10,7 +11,7 @@ from semireg.util.arrays import Array
 from semireg.vision.networks.augment import view
 
 
-def built_in(size: int, stride: int | None = None) -> nn.Module:
+def built_in(size: int, stride: int | None = None, channels: int = 3) -> nn.Module:
     """A small net whose depth follows the image's size.
 
     The first layer reads patches ``stride`` apart, so no later map is wider than 63, and each block pools
@@ -20,13 +21,29 @@ def built_in(size: int, stride: int | None = None) -> nn.Module:
     stride = stride or max(size // 32, 2)
     side, width = size // stride, 32 if size > 32 else 16
     kernel = max(stride, 4)
-    layers = [nn.Conv2d(3, width, kernel, stride, (kernel - stride) // 2, bias=False), *_rectified(width)]
+    layers = [
+        nn.Conv2d(channels, width, kernel, stride, (kernel - stride) // 2, bias=False),
+        *_rectified(width),
+    ]
     wanted = 32
     while side > 4:
         # Saved weights are named by position, and the identity keeps the place of a pooling layer.
         layers += [PooledConvolution(width, wanted), nn.Identity(), *_rectified(wanted)]
         side, width, wanted = (side + 1) // 2, wanted, min(2 * wanted, 128 if size > 64 else 64)
     return nn.Sequential(*layers, nn.Conv2d(width, width, 3, padding=1, bias=False), *_rectified(width))
+
+
+def built_in_3d(size: int, channels: int) -> nn.Module:
+    """The same plan for a volume. No map is wider than 23, since each voxel of it costs 27 products."""
+    stride = max(size // 16, 2)
+    side, width, kernel = size // stride, 16, max(stride, 4)
+    layers = [nn.Conv3d(channels, width, kernel, stride, (kernel - stride) // 2, bias=False)]
+    layers += _rectified(width, nn.BatchNorm3d)
+    while side > 4:
+        wider = min(2 * width, 64)
+        layers += [nn.Conv3d(width, wider, 3, 2, 1, bias=False), *_rectified(wider, nn.BatchNorm3d)]
+        side, width = (side + 1) // 2, wider
+    return nn.Sequential(*layers, nn.Conv3d(width, 64, 3, 1, 1, bias=False), *_rectified(64, nn.BatchNorm3d))
 
 
 class PooledConvolution(nn.Conv2d):
@@ -45,14 +62,14 @@ class PooledConvolution(nn.Conv2d):
         return functional.conv2d(maps, kernel, stride=2, padding=1)
 
 
-def _rectified(width: int) -> list[nn.Module]:
-    return [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+def _rectified(width: int, norm: Callable[[int], nn.Module] = nn.BatchNorm2d) -> list[nn.Module]:
+    return [norm(width), nn.ReLU(inplace=True)]
 
 
-def kovylov2021(size: int) -> nn.Module:
+def kovylov2021(size: int, channels: int = 3) -> nn.Module:
     """Kovylov's (2021) net up to its output unit, with which it has 419,489 parameters at size 128."""
     layers: list[nn.Module] = []
-    for before, after in pairwise((3, 32, 32, 64, 64, 128)):
+    for before, after in pairwise((channels, 32, 32, 64, 64, 128)):
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.Tanh(), nn.BatchNorm2d(after), nn.MaxPool2d(2)]
     layers.append(nn.Flatten())
     for before in (128 * (size // 32) ** 2, 128):
@@ -75,18 +92,20 @@ class Standardise(nn.Module):
         if values.ndim == 2:
             return (values - self.mean) / self.sd
         # Broadcasting over whole lines of pixels, not over three channels, lets the loops vectorise.
-        mean, sd = self.mean.repeat(values.shape[2], 1), self.sd.repeat(values.shape[2], 1)
+        mean, sd = self.mean.repeat(values.shape[-2], 1), self.sd.repeat(values.shape[-2], 1)
         return values.to(torch.float32, copy=True).sub_(mean).div_(sd)
 
 
 class Encoder(nn.Module):
-    """Pixels from 0 to 255, (rows, size, size, 3), to float32 features, averaged over ``views``."""
+    """Pixels from 0 to 255, (rows, *sides, channels), to float32 features, averaged over ``views``."""
 
-    def __init__(self, trunk: nn.Module, standardise: Standardise, views: int, channels_last: bool) -> None:
+    def __init__(
+        self, trunk: nn.Module, standardise: Standardise, views: int, layout: torch.memory_format | None
+    ) -> None:
         super().__init__()
         self.standardise, self.trunk, self.views = standardise, trunk, views
-        self.layout = torch.channels_last if channels_last else torch.contiguous_format
-        self.to(dtype=torch.float32, memory_format=self.layout if channels_last else torch.preserve_format)  # type: ignore[call-overload]
+        self.layout = layout or torch.contiguous_format
+        self.to(dtype=torch.float32, memory_format=layout or torch.preserve_format)  # type: ignore[call-overload]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if self.views == 1:
@@ -94,9 +113,13 @@ class Encoder(nn.Module):
         return torch.stack([self._features(view(images, number)) for number in range(self.views)]).mean(0)
 
     def _features(self, images: torch.Tensor) -> torch.Tensor:
-        pixels = self.standardise(images).permute(0, 3, 1, 2).contiguous(memory_format=self.layout)
+        channels = len(self.standardise.mean)
+        if images.shape[-1] != channels:  # a pretrained net takes what it was trained on
+            images = images.float().mean(-1, keepdim=True).expand(*images.shape[:-1], channels)
+        pixels = self.standardise(images).movedim(-1, 1).contiguous(memory_format=self.layout)
         features = self.trunk(pixels).float()
-        return features.mean((2, 3)) if features.ndim == 4 else features.reshape(len(images), -1)
+        places = tuple(range(2, features.ndim))
+        return features.mean(places) if len(places) > 1 else features.reshape(len(images), -1)
 
 
 class Network(nn.Module):

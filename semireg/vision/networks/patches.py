@@ -16,15 +16,16 @@ from semireg.vision.reading.images import Images
 
 FILTERS = 128
 _LARGEST_SIDE = 64  # larger images are averaged down to this; on dermoscopy, 128 read no better
+_LARGEST_VOLUME = 32
 _DENSE_SIDE = 16  # up to this side the filters are applied at every pixel, and above it at every second
-_SAMPLED_PIXELS = 2**18  # from which the filters are learnt
+_SAMPLED_PIXELS, _SAMPLED_VOXELS = 2**18, 2**20  # from which the filters are learnt
 _WHITENING_RIDGE = 0.01  # of the mean eigenvalue; it keeps pure noise from being blown up
 _ROUNDS = 5  # of k-means
 _ROOT_OFFSET = 1e-3  # keeps the square root's slope finite
 
 
 class PatchFeatures(nn.Module):
-    """Pixels from 0 to 255, (rows, size, size, 3), to four features a filter.
+    """Pixels from 0 to 255, (rows, *sides, channels), to four features a filter.
 
     They are the square roots of the means of its positive and negative parts, over the whole image and over
     the middle.
@@ -35,37 +36,46 @@ class PatchFeatures(nn.Module):
 
     def __init__(self, filters: Array, bias: Array) -> None:
         super().__init__()
-        self.register_buffer("filters", torch.tensor(filters).contiguous(memory_format=torch.channels_last))
+        layout = torch.channels_last if filters.ndim == 4 else torch.channels_last_3d
+        self.register_buffer("filters", torch.tensor(filters).contiguous(memory_format=layout))
         self.register_buffer("bias", torch.tensor(bias))
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         pixels = _reduced(images)
         stride = 1 if pixels.shape[2] <= _DENSE_SIDE else 2
-        maps = functional.conv2d(pixels, self.filters, self.bias, stride).permute(0, 2, 3, 1)
-        middle = slice(maps.shape[1] // 4, maps.shape[1] - maps.shape[1] // 4)
+        convolve = functional.conv2d if pixels.ndim == 4 else functional.conv3d
+        maps = convolve(pixels, self.filters, self.bias, stride).movedim(1, -1)
+        axes = tuple(range(1, maps.ndim - 1))
+        middle = (slice(maps.shape[1] // 4, maps.shape[1] - maps.shape[1] // 4),) * len(axes)
         signed, absolute = (
-            torch.cat([each.mean((1, 2)), each[:, middle, middle].mean((1, 2))], 1)
-            for each in (maps, maps.abs())
+            torch.cat([each.mean(axes), each[:, *middle].mean(axes)], 1) for each in (maps, maps.abs())
         )
         parts = torch.cat([absolute + signed, absolute - signed], 1) / 2
         return (parts + _ROOT_OFFSET).sqrt()
 
 
 def learn_filters(images: Images, rng: np.random.Generator) -> tuple[Array, Array]:
-    """Filters, (FILTERS, 3, side, side), and biases that give these images' patches mean 0 and SD 1."""
-    count = min(max(_SAMPLED_PIXELS // min(images.shape[1], _LARGEST_SIDE) ** 2, 1), len(images))
+    """Filters, (FILTERS, channels, *sides), and biases that give these images' patches mean 0 and SD 1."""
+    axes = images.ndim - 2
+    if axes == 2:
+        count = _SAMPLED_PIXELS // min(images.shape[1], _LARGEST_SIDE) ** 2
+    else:
+        count = _SAMPLED_VOXELS // min(images.shape[1], _LARGEST_VOLUME) ** 3
+    count = min(max(count, 1), len(images))
     rows = np.sort(rng.choice(len(images), count, replace=False))
     pixels = torch.cat([_reduced(torch.tensor(images[part])) for part in np.array_split(rows, min(count, 8))])
-    side = 5 if pixels.shape[2] > 8 else 3
-    patches = functional.unfold(pixels, side, stride=3).transpose(1, 2).flatten(0, 1).double().numpy()
+    side = 5 if pixels.shape[2] > 8 and axes == 2 else 3
+    for axis in range(2, 2 + axes):
+        pixels = pixels.unfold(axis, side, step=3)
+    patches = pixels.movedim(1, 1 + axes).flatten(0, axes).flatten(1).double().numpy()
     covariance = np.cov(patches.T, ddof=0) + 1e-6 * np.eye(patches.shape[1])  # identical images have none
-    variances, axes = np.linalg.eigh(covariance)
-    whitening = axes / np.sqrt(variances + _WHITENING_RIDGE * variances.mean()) @ axes.T
+    variances, directions = np.linalg.eigh(covariance)
+    whitening = directions / np.sqrt(variances + _WHITENING_RIDGE * variances.mean()) @ directions.T
     whitened = (patches - patches.mean(0)) @ whitening
     filters = _spherical_k_means(whitened, rng) @ whitening
     filters /= np.sqrt((filters @ covariance * filters).sum(1, keepdims=True))
     bias = -filters @ patches.mean(0)
-    return filters.reshape(FILTERS, 3, side, side).astype(np.float32), bias.astype(np.float32)
+    return filters.reshape(FILTERS, -1, *[side] * axes).astype(np.float32), bias.astype(np.float32)
 
 
 def _spherical_k_means(points: Array, rng: np.random.Generator) -> Array:
@@ -80,8 +90,10 @@ def _spherical_k_means(points: Array, rng: np.random.Generator) -> Array:
 
 
 def _reduced(images: torch.Tensor) -> torch.Tensor:
-    """Pixels from -1 to 1, (rows, 3, side, side), with a side of at most ``_LARGEST_SIDE``."""
-    pixels, factor = images.permute(0, 3, 1, 2).float(), math.ceil(images.shape[1] / _LARGEST_SIDE)
+    """Pixels from -1 to 1, (rows, channels, *sides), with no side over the largest."""
+    flat = images.ndim == 4
+    pixels = images.movedim(-1, 1).float()
+    factor = math.ceil(images.shape[1] / (_LARGEST_SIDE if flat else _LARGEST_VOLUME))
     if factor > 1:
-        pixels = functional.avg_pool2d(pixels, factor)
+        pixels = (functional.avg_pool2d if flat else functional.avg_pool3d)(pixels, factor)
     return pixels / 127.5 - 1

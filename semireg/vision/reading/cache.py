@@ -6,13 +6,13 @@ Whoever maps or writes a segment holds a shared lock on it, which the system rel
 the process ends. Making room removes only segments that nobody holds.
 """
 
-import math
 import os
 import shutil
 import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -23,6 +23,8 @@ lazy from filelock import FileLock
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array, Rows
 from semireg.util.files import cache_folder
+from semireg.vision.reading.form import ImageForm, Scale
+from semireg.vision.reading.scale import FACTS, Facts, to_levels
 
 if sys.platform != "win32":
     import fcntl
@@ -30,21 +32,21 @@ if sys.platform != "win32":
 DEFAULT_GB = 32.0
 SEGMENT_BYTES = 2**29
 KEY = np.dtype("S16")
-_ENTRY = np.dtype([("key", KEY), ("depth", "u1")])
+_ENTRY = np.dtype([("key", KEY), ("facts", FACTS)])
 
 
 class Segment:
     """One mapped file. It pickles as its path."""
 
-    def __init__(self, path: Path, size: int, file: IO[bytes] | None = None) -> None:
-        self.path, self.size = path, size
+    def __init__(self, path: Path, form: ImageForm, file: IO[bytes] | None = None) -> None:
+        self.path, self.form = path, form
         self._bytes = None if file is None else _map(file)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Segment, (self.path, self.size)
+        return Segment, (self.path, self.form)
 
     def contents(self) -> tuple[Array, Array]:
-        """The pixels (n, size, size, 3) and their index (n,)."""
+        """The pixels (n, *form.shape) and their index (n,)."""
         if self._bytes is None:
             try:
                 with self.path.open("rb") as file:
@@ -54,22 +56,21 @@ class Segment:
                     f"The image cache file {self.path} was cleared while in use, or is on another machine. "
                     "Run the call again; on a cluster, set SEMIREG_CACHE to a folder that all workers share."
                 ) from error
-        count = len(self._bytes) // _entry_bytes(self.size)
-        pixels, index = np.split(self._bytes, [count * 3 * self.size**2])
-        return pixels.reshape(count, self.size, self.size, 3), index.view(_ENTRY)
+        count = len(self._bytes) // _entry_bytes(self.form)
+        pixels, index = np.split(self._bytes, [count * self.form.nbytes])
+        return pixels.view(self.form.dtype).reshape(count, *self.form.shape), index.view(_ENTRY)
 
 
 class CachedImages:
     """A read-only stack of images on disk. Indexing its rows gives an array in memory."""
 
-    dtype = np.dtype(np.uint8)
-    ndim = 4
-
-    def __init__(self, size: int, segments: list[Segment], places: Array) -> None:
-        """``places`` is (n, 2): each row's segment and its position there."""
-        self.shape = (len(places), size, size, 3)
-        self.nbytes = math.prod(self.shape)
-        self._segments, self._places = segments, places
+    def __init__(
+        self, form: ImageForm, segments: list[Segment], places: Array, gains: Array | None = None
+    ) -> None:
+        """``places`` is (n, 2): each row's segment and its position there. ``gains`` go with a scale."""
+        self.shape, self.dtype = (len(places), *form.shape), form.dtype
+        self.ndim, self.nbytes = len(self.shape), len(places) * form.nbytes
+        self._form, self._segments, self._places, self._gains = form, segments, places, gains
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -78,71 +79,83 @@ class CachedImages:
         if isinstance(rows, tuple):
             raise TypeError("Cached images take one index, for their rows.")
         # A torch tensor of one row would otherwise index as a scalar, and lose its axis.
-        places = self._places[np.asarray(rows) if hasattr(rows, "__array__") else rows]
+        rows = np.asarray(rows) if hasattr(rows, "__array__") else rows
+        places = self._places[rows]
         segment, position = places.reshape(-1, 2).T
-        images = np.empty((len(segment), *self.shape[1:]), np.uint8)
+        images = np.empty((len(segment), *self.shape[1:]), self.dtype)
         for number in np.unique(segment):
             here = segment == number
             images[here] = self._segments[number].contents()[0][position[here]]
+        if self._gains is not None and self._form.scale is not None:
+            to_levels(images, self._gains[rows].ravel(), self._form.scale)
         return images.reshape(*places.shape[:-1], *self.shape[1:])
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
+    def on(self, scale: Scale, gains: Array) -> CachedImages:
+        """The same images, which indexing puts on this scale."""
+        return CachedImages(replace(self._form, scale=scale), self._segments, self._places, gains)
+
+    def reordered(self, order: Array) -> CachedImages:
+        gains = None if self._gains is None else self._gains[order]
+        return CachedImages(self._form, self._segments, self._places[order], gains)
+
 
 class CacheIndex:
     """Where the images with these distinct, sorted keys lie in the cache, and room for the rest."""
 
-    def __init__(self, keys: Array, size: int) -> None:
-        self.keys, self.size = keys, size
+    def __init__(self, keys: Array, form: ImageForm) -> None:
+        self.keys, self.form = keys, form
+        self.prefix = f"{'x'.join(map(str, form.shape))}{form.dtype}"
         self.segments: list[Segment] = []
         self.places = np.full((len(keys), 2), -1, np.int32)
-        self.depths = np.zeros(len(keys), np.uint8)
+        self.facts = np.zeros(len(keys), FACTS)
         with _locked() as folder:
-            for path in folder.glob(f"{size}-*.pixels"):
+            for path in folder.glob(f"{self.prefix}-*.pixels"):
                 # The name gives the length, which exposes a file cut short by a copy or a crash.
-                if path.stem.endswith(f"-{path.stat().st_size}") and self._take(Segment(path, size)):
+                if path.stem.endswith(f"-{path.stat().st_size}") and self._take(Segment(path, form)):
                     os.utime(path)
 
     def missing(self) -> Array:
         return np.flatnonzero(self.places[:, 0] < 0)
 
     def images(self, which: Array) -> CachedImages:
-        return CachedImages(self.size, self.segments, self.places[which])
+        return CachedImages(self.form, self.segments, self.places[which])
 
-    def store(self, decoded: Iterator[tuple[int, Array, int]]) -> None:
-        """Write the missing images, which arrive as (position among the keys, pixels, depth)."""
-        each = _entry_bytes(self.size)
+    def store(self, decoded: Iterator[tuple[int, Array, Facts]]) -> None:
+        """Write the missing images, which arrive as (position among the keys, pixels, facts)."""
+        each = _entry_bytes(self.form)
         remaining = len(self.missing())
         while remaining:
             count = min(remaining, max(SEGMENT_BYTES // each, 1))
-            index: list[tuple[bytes, int]] = []
+            index: list[tuple[bytes, Facts]] = []
             with _draft(count * each, remaining * each) as (path, file):
                 try:
-                    for _, (position, pixels, depth) in zip(range(count), decoded, strict=False):
+                    for _, (position, pixels, facts) in zip(range(count), decoded, strict=False):
                         file.write(pixels.tobytes())
-                        index.append((self.keys[position], depth))
+                        index.append((self.keys[position], facts))
                 except KeyboardInterrupt:
                     self._publish(path, file, index)  # the next run resumes from here
                     raise
                 self._publish(path, file, index)
             remaining = remaining - count if len(index) == count else 0
 
-    def _publish(self, draft: Path, file: IO[bytes], index: list[tuple[bytes, int]]) -> None:
+    def _publish(self, draft: Path, file: IO[bytes], index: list[tuple[bytes, Facts]]) -> None:
         if not index:
             return
-        file.seek(len(index) * 3 * self.size**2)
+        file.seek(len(index) * self.form.nbytes)
         file.write(np.array(index, _ENTRY).tobytes())
         file.truncate()
         os.fsync(file.fileno())
-        path = draft.with_name(f"{self.size}-{draft.stem}-{file.tell()}.pixels")
+        path = draft.with_name(f"{self.prefix}-{draft.stem}-{file.tell()}.pixels")
         with _locked():
             if sys.platform == "win32":  # which cannot rename an open file
                 file.close()
             # A draft that clear_cache removed meanwhile can still be read through its handle.
             with suppress(FileNotFoundError):
                 draft.replace(path)
-            self._take(Segment(path, self.size, None if file.closed else file))
+            self._take(Segment(path, self.form, None if file.closed else file))
 
     def _take(self, segment: Segment) -> bool:
         index = segment.contents()[1]
@@ -151,7 +164,7 @@ class CacheIndex:
         if len(found):
             self.places[nearest[found], 0] = len(self.segments)
             self.places[nearest[found], 1] = found
-            self.depths[nearest[found]] = index["depth"][found]
+            self.facts[nearest[found]] = index["facts"][found]
             self.segments.append(segment)
         return bool(len(found))
 
@@ -170,8 +183,8 @@ def clear_cache() -> int:
     return freed
 
 
-def _entry_bytes(size: int) -> int:
-    return 3 * size**2 + _ENTRY.itemsize
+def _entry_bytes(form: ImageForm) -> int:
+    return form.nbytes + _ENTRY.itemsize
 
 
 def _files(folder: Path) -> list[Path]:

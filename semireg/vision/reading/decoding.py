@@ -1,162 +1,123 @@
-"""Turn one file, array or PIL image into an upright RGB square."""
+"""Turn one file, folder, array or PIL image into pixels of a column's form, not yet on its scale."""
 
-import io
-import os
-import re
-import stat
-import sys
-from pathlib import Path
-from typing import TypeIs
+from collections.abc import Iterable
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import Image
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
-from semireg.vision.reading.pixels import MAX_PIXELS, check_area, eight_bit
+from semireg.vision.reading import eight_bit
+from semireg.vision.reading.form import ImageForm
+from semireg.vision.reading.readers.base import Picture
+from semireg.vision.reading.readers.table import opened_volume, read_picture
+from semireg.vision.reading.resampling import canonical, resized
+from semireg.vision.reading.scale import WHITE, Facts, Numbers
 
-# Raise this whenever a change here or in pixels.py alters any result, so that the cache forgets.
-RULES = 3
-# A fixed list, because some of Pillow's other readers start outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+# Raise this whenever a change in this package alters any decoded pixel, so that the cache forgets.
+RULES = 4
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # as in Pillow's conversion to grey
 
 
-def is_path(value: object) -> TypeIs[str | os.PathLike[str]]:
-    return isinstance(value, str | os.PathLike)
+def decode(value: object, form: ImageForm, learning: bool) -> tuple[Array, Facts]:
+    """While the form is being learnt, an image that would lose its colour or depth raises ``DoesNotFit``."""
+    if form.volume:
+        return _volume(value, form, learning)
+    picture = read_picture(value, None if form.deep else form.size)
+    colour = _is_colour(picture.pixels)
+    is_bytes = form.deep or eight_bit.is_eight_bit(picture.pixels)
+    if learning:
+        form.check_holds(colour, deep=not is_bytes)
+    if form.deep:
+        pixels, numbers, most, _ = _squares([_numbers(picture)[None]], form, learning)
+        return pixels[0], (numbers, colour, 0, most, pixels.min(), pixels.max())
+    pixels, depth = eight_bit.square(picture, form)
+    return pixels, (Numbers.BYTES if is_bytes else Numbers.REAL, colour, depth, 0, 0, 0)
 
 
-def file_status(path: str | os.PathLike[str]) -> os.stat_result:
-    status = Path(path).expanduser().stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise SemiregError("is a folder or a device, not a file")
-    if status.st_size == 0:
-        raise SemiregError("is an empty file")
-    return status
+def _is_colour(pixels: Image.Image | Array) -> bool:
+    if isinstance(pixels, Image.Image):
+        return pixels.mode not in ("1", "L", "LA", "La")
+    return pixels.shape[2] > 2
 
 
-def decode(value: object, size: int) -> tuple[Array, int]:
-    """Return uint8 (size, size, 3), and the bit depth if it had to be inferred, else 0."""
-    if is_path(value):
-        file_status(value)
-        return _from_file(Path(value).expanduser(), size)
-    if isinstance(value, Image.Image):
-        _check(value)
-        return _from_image(value, size)
-    if np.ma.is_masked(value):
-        raise SemiregError("has masked pixels; fill them")
-    if isinstance(value, list) or (hasattr(value, "__array__") and not np.isscalar(value)):
-        return _from_array(np.asarray(value), size)
-    raise SemiregError(f"is of type {type(value).__name__}, not a path, an array or a PIL image")
+def _volume(value: object, form: ImageForm, learning: bool) -> tuple[Array, Facts]:
+    with opened_volume(value) as volume:
+        slices, numbers, most, colour = _squares(volume.slabs, form, learning)
+        voxels = _clipped(resized(slices, 0, form.size), form)
+        if volume.directions is not None:
+            voxels = canonical(voxels, volume.directions)
+    if not form.deep:
+        if numbers != Numbers.BYTES:
+            raise SemiregError("is not 8-bit, as the volumes that the model was fitted on were; convert it")
+        voxels = np.rint(voxels).clip(0, WHITE).astype(np.uint8)
+    return voxels, (numbers, colour, 0, most, voxels.min(), voxels.max())
 
 
-def fault(error: Exception) -> str:
-    """What is wrong with an image, worded to follow its name."""
-    if isinstance(error, SemiregError):
-        return str(error)
-    if isinstance(error, FileNotFoundError | NotADirectoryError):
-        return "does not exist"
-    if isinstance(error, PermissionError):
-        return "may not be read by this user"
-    if isinstance(error, UnidentifiedImageError):
-        return f"is damaged, or in none of the formats {', '.join(_FORMATS)}"
-    if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
-        limit = min(MAX_PIXELS, Image.MAX_IMAGE_PIXELS or MAX_PIXELS)
-        return f"is over the limit of {limit:,} pixels; shrink it"
-    return f"cannot be decoded ({str(error)[:120] or type(error).__name__})"
+def _squares(slabs: Iterable[Array], form: ImageForm, learning: bool) -> tuple[Array, Numbers, float, bool]:
+    """The slices as float32 squares; the kind of their numbers, the largest, and whether they are colour."""
+    parts, kinds, most, colour = [], set(), -np.inf, False
+    for slab in slabs:
+        slab = slab * np.uint8(WHITE) if slab.dtype == bool else slab
+        colour = slab.shape[3] == 3
+        if learning:
+            form.check_holds(colour, deep=slab.dtype != np.uint8)
+        low, high = eight_bit.finite_range(slab)
+        kinds.add(_kind(slab, low, high))
+        most = max(most, high)
+        # Clipping comes first, or a metal implant would bleed into the soft tissue around it.
+        values = _clipped(slab.astype(np.float32, copy=False), form)
+        values = resized(resized(values, 1, form.size), 2, form.size)
+        parts.append(values @ _LUMA[:, None] if colour and form.channels == 1 else values)
+    squares = _clipped(np.concatenate(parts), form)
+    if squares.shape[3] < form.channels:
+        squares = squares.repeat(form.channels, 3)
+    return squares, _common_kind(kinds, most), most, colour
 
 
-class _File(io.BufferedReader):
-    """Notices a read past the end, which Pillow hides once any library sets LOAD_TRUNCATED_IMAGES."""
-
-    exhausted = False
-
-    def read(self, size: int | None = -1) -> bytes:
-        data = super().read(size)
-        # At the end of a file, Pillow may ask for no bytes at all.
-        self.exhausted |= not data and not self.peek(1)
-        return data
+def _clipped(values: Array, form: ImageForm) -> Array:
+    return values if form.window is None else values.clip(*form.window)
 
 
-def _from_file(path: Path, size: int) -> tuple[Array, int]:
-    with _File(io.FileIO(path)) as file, Image.open(file, formats=_FORMATS) as image:
-        _check(image)
-        wide_colour = any(re.search("RGB[AX]?;16[BLN]", str(tile.args)) for tile in image.tile)
-        # Twice the target leaves the last step to the same filter that every other format gets.
-        draft = image.draft(None, (2 * size, 2 * size))
-        file.exhausted = False
-        image.load()
-        if file.exhausted and ImageFile.LOAD_TRUNCATED_IMAGES:
-            raise SemiregError("is truncated")
-        if wide_colour:
-            return _from_array(_sixteen_bit_colour(image, path), size, _turn(image))
-        if draft and image.decoderconfig[0] > 1:
-            small = image.resize((size, size), Image.Resampling.BICUBIC, box=draft[1])
-            return _square(small, size, _turn(image)), 0
-        return _from_image(image, size)
+def _kind(array: Array, low: float, high: float) -> Numbers:
+    if array.dtype == np.uint8:
+        return Numbers.BYTES
+    if low < -eight_bit.ROUNDING:
+        return Numbers.SIGNED
+    if eight_bit.is_whole(array):
+        widened = WHITE < high < 2**16 and eight_bit.is_widened(array)
+        return Numbers.WIDENED if widened else Numbers.WHOLE
+    return Numbers.SHARES if high <= 1 + eight_bit.ROUNDING else Numbers.REAL
 
 
-def _sixteen_bit_colour(high: Image.Image, path: Path) -> Array:
-    """Pillow keeps only the high byte of colour samples, which leaves 12-bit data almost black.
-
-    Reading the file again with the byte order swapped yields the low byte.
-    """
-    swapped = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-    with path.open("rb") as file, Image.open(file, formats=_FORMATS) as low:
-        for index, tile in enumerate(low.tile):
-            layout, *rest = tile.args if isinstance(tile.args, tuple) else (tile.args,)
-            low.tile[index] = tile._replace(args=(layout[:-1] + swapped[layout[-1]], *rest))
-        return np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
+def _common_kind(kinds: set[Numbers], most: float) -> Numbers:
+    """That of a volume whose slabs are of these kinds."""
+    broadest = max(kinds)
+    if broadest == Numbers.SHARES and most > 1 + eight_bit.ROUNDING:
+        return Numbers.REAL
+    return Numbers.WHOLE if broadest == Numbers.WIDENED and len(kinds) > 1 else broadest
 
 
-def _check(image: Image.Image) -> None:
-    """Refuse from the header alone, before any pixel is allocated."""
-    check_area(image.height, image.width)
-    # The further frames of a camera's JPEG (MPO) are previews of the first.
-    if getattr(image, "is_animated", False) and image.format != "MPO":
-        raise SemiregError("holds several frames or pages; save the one to use as an image of its own")
+def _numbers(picture: Picture) -> Array:
+    """(height, width, 1 or 3), laid over white, and with higher numbers brighter."""
+    pixels = picture.pixels
+    if not isinstance(pixels, Image.Image) and pixels.dtype == np.uint8:
+        pixels = eight_bit.as_image(pixels)
+    if isinstance(pixels, Image.Image):
+        return np.atleast_3d(eight_bit.opaque(pixels))
+    white = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
+    if pixels.shape[2] in (2, 4):
+        pixels = _over_white(pixels[:, :, :-1], pixels[:, :, -1:], white)
+    return white - pixels if picture.inverted else pixels
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Call only after ``load``, which turns a TIFF upright and drops its tag."""
-    return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-
-
-def _from_image(image: Image.Image, size: int) -> tuple[Array, int]:
-    image.load()
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return _square(image, size, _turn(image)), 0
-    # Pillow's own conversion of these modes clips at 255, and so does not scale.
-    pixels, depth = _from_array(np.asarray(image), size, _turn(image))
-    # Nor does it invert them where a TIFF says that zero is white, as radiographs may.
-    inverted = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
-    return 255 - pixels if inverted else pixels, depth
-
-
-def _from_array(array: Array, size: int, turn: Image.Transpose | None = None) -> tuple[Array, int]:
-    pixels, depth = eight_bit(array)
-    image = Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
-    return _square(image, size, turn), depth
-
-
-def _square(image: Image.Image, size: int, turn: Image.Transpose | None) -> Array:
-    if image.has_transparency_data:
-        layer = image.convert("LA" if image.mode == "La" else "RGBA").convert("RGBA")
-        if layer.getchannel("A").getbbox() is None:
-            raise SemiregError("is wholly transparent; drop its alpha channel")
-        image = Image.new("RGB", layer.size, "white")
-        image.paste(layer, mask=layer)
-    elif image.mode not in ("L", "RGB"):
-        image = image.convert("RGB")
-    if turn is not None:
-        image = image.transpose(turn)
-    image = image.resize((size, size), Image.Resampling.BICUBIC)
-    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+def _over_white(pixels: Array, alpha: Array, white: int) -> Array:
+    low, high = eight_bit.finite_range(alpha)
+    if low == high > 0:
+        return pixels
+    if low < 0 or high != white:
+        raise SemiregError(
+            "has a last channel that is no opacity; give grey or RGB, with a term for each other"
+        )
+    layered = white + (pixels.astype(float) - white) * alpha / white
+    return layered if white == 1 else np.rint(layered)

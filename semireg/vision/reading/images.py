@@ -1,22 +1,18 @@
 """Read a column of images: each once, in threads, into memory or through the cache."""
 
-import hashlib
-import os
-from collections.abc import Buffer, Generator
-from concurrent.futures import ThreadPoolExecutor
+import warnings
+from collections.abc import Sequence
 from contextlib import closing, suppress
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
-lazy import PIL
 
-from semireg.errors import SemiregError, listing
-from semireg.util.arrays import Array, chunks
-from semireg.util.notices import warn
-from semireg.util.progress import bar
-lazy from semireg.vision.reading.cache import KEY, CachedImages, CacheIndex
-lazy from semireg.vision.reading.decoding import RULES, decode, fault, file_status, is_path
+from semireg.errors import SemiregError
+from semireg.util.arrays import Array
+from semireg.vision.reading.form import DoesNotFit, ImageForm, Scale
+from semireg.vision.reading.scale import FACTS, Numbers, gains, learn_scale, to_levels
+lazy from semireg.vision.reading.cache import CachedImages, CacheIndex
+lazy from semireg.vision.reading.column import Column
 
 type Images = Array | CachedImages
 
@@ -24,180 +20,113 @@ type Images = Array | CachedImages
 LARGE_BYTES = 256_000_000
 # Images that the caller already holds in memory go to disk only as a last resort.
 LARGE_IN_MEMORY_BYTES = 1_000_000_000
-FEWEST_CACHED = 100
-_FAULTS_SHOWN = 50
-_HAS_CHANGE_TIME = os.name != "nt"  # on Windows, st_ctime is when the file was created
+FEWEST_CACHED, FEWEST_CACHED_VOLUMES = 100, 10
 
 
-def read_images(values: Array, size: int, rows: pd.Index, progress: bool) -> Images:
-    """Read paths, arrays and PIL images as uint8 (n, size, size, 3). ``rows`` name them in messages."""
-    column = _Column(values, size, rows, progress)
-    pixel_bytes = len(values) * 3 * size**2
-    large = pixel_bytes > (LARGE_BYTES if column.file_bytes else LARGE_IN_MEMORY_BYTES)
-    if len(values) >= FEWEST_CACHED and (large or column.file_bytes > LARGE_BYTES):
-        cached = _through_cache(column)
-        return cached if large else cached[:]
-    return _into_memory(column)
+def read_images(values: Array, form: ImageForm, rows: Sequence[object], progress: bool) -> Images:
+    """Read paths, arrays and PIL images as (n, *form.shape). ``rows`` name them in messages."""
+    column = Column(values, form, rows, progress, learning=False)
+    return _on_scale(column, *_read(column), form.scale)
 
 
-class _Column:
-    """The distinct images among the rows, and what has gone wrong with them."""
+def read_training_images(
+    values: Array,
+    size: int,
+    volume: bool,
+    window: tuple[float, float] | None,
+    rows: Sequence[object],
+    progress: bool,
+) -> tuple[Images, ImageForm]:
+    """Also learn their form: the narrowest that loses no image's colour or depth.
 
-    def __init__(self, values: Array, size: int, rows: pd.Index, progress: bool) -> None:
-        self.size, self.rows, self.progress = size, rows, progress
-        # One PIL image in two rows must not be loaded by two threads at once.
-        names = [os.fspath(value) if is_path(value) else id(value) for value in values]
-        distinct = dict(zip(names, values, strict=True))
-        numbers = {name: number for number, name in enumerate(distinct)}
-        self.sources = list(distinct.values())
-        self.source_of_row = np.array([numbers[name] for name in names], np.intp)
-        self.faults: dict[int, str] = {}
-        self.file_bytes = 0
-        self.keys = np.zeros(len(self.sources), KEY)
-        for number, source in enumerate(self.sources):
-            if is_path(source):
-                try:
-                    status = file_status(source)
-                    stamp = (status.st_size, status.st_mtime_ns, _change_mark(source, status), status.st_ino)
-                except (OSError, ValueError, RuntimeError) as error:
-                    self.faults[number] = fault(error)
-                    continue
-                self.file_bytes += status.st_size
-                self.keys[number] = _key(stamp, os.fsencode(Path(source).absolute()))
-
-    def decoded(self, numbers: Array) -> Generator[tuple[int, Array, int]]:
-        """Yield (position in ``numbers``, pixels, depth) for the sound images, and note the others."""
-        # More threads would mostly wait for the interpreter, each holding a whole picture.
-        pool = ThreadPoolExecutor(min(os.process_cpu_count() or 1, 8))
+    Nearly always the first image settles that. If a later one does not fit, reading starts again.
+    """
+    grey = ImageForm(size, 1, volume, deep=window is not None, window=window)
+    column = Column(values, grey, rows, progress, learning=True)
+    while True:
         try:
-            with bar("Reading images", len(numbers), self.progress) as shown:
-                for block in chunks(len(numbers), 128):
-                    part = numbers[block].tolist()
-                    threaded = any(self._is_slow(self.sources[number]) for number in part)
-                    results = pool.map(self._decode, part) if threaded else map(self._decode, part)
-                    for position, result in enumerate(results, block.start):
-                        shown.update(1)
-                        if result is not None:
-                            yield position, *result
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-    def _is_slow(self, source: object) -> bool:
-        return not isinstance(source, np.ndarray) or source.size > 3 * 128**2
-
-    def _decode(self, number: int) -> tuple[Array, int] | None:
-        source = self.sources[number]
-        if number in self.faults:
-            return None
-        if type(source) is np.ndarray and source.dtype == np.uint8 and source.shape == self.shape:
-            return source, 0
-        try:
-            return decode(source, self.size)
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's readers raise many types on damaged files
-            self.faults[number] = fault(error)
-            return None
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return self.size, self.size, 3
-
-    def key_images_in_memory(self) -> None:
-        """Key the images that are not files by their content, since the caller may alter them."""
-        others = []
-        for number, source in enumerate(self.sources):
-            if type(source) is np.ndarray and source.flags.c_contiguous and source.dtype.kind in "buif":
-                self.keys[number] = _key((source.shape, source.dtype.str), source.data)
-            elif not is_path(source):
-                others.append(number)
-        with closing(self.decoded(np.array(others, np.intp))) as results:
-            for position, pixels, depth in results:
-                self.keys[others[position]] = _key(depth, pixels.tobytes())
-
-    def report(self, depths: Array) -> None:
-        """Raise one error for all unreadable rows; warn if like pixels were put on unlike scales."""
-        if self.faults:
-            raise SemiregError(self._fault_list())
-        depths = depths[self.source_of_row]
-        found = np.unique(depths[depths > 0])
-        if len(found) > 1:
-            labels = list(self.rows)
-            scales = (
-                f"{2 ** int(depth) - 1} in rows {listing(labels[i] for i in np.flatnonzero(depths == depth))}"
-                for depth in found
-            )
-            warn(
-                "mixed_image_scales",
-                f"The images seem to be on different scales: white was taken to be {'; '.join(scales)}. "
-                "If some are merely dark, they have been brightened: pass all as floats from 0 to 1 instead.",
-            )
-
-    def _fault_list(self) -> str:
-        bad = np.flatnonzero(np.isin(self.source_of_row, list(self.faults)))
-        labels = list(self.rows)
-        lines = [f"{len(bad):,} of {len(labels):,} images cannot be read. Mend them or leave out their rows."]
-        relative = False
-        for row in bad[:_FAULTS_SHOWN]:
-            number = int(self.source_of_row[row])
-            source, problem = self.sources[number], self.faults[number]
-            name = f"'{str(source)[:300]}'" if is_path(source) else "the image"
-            lines.append(f"  row {labels[row]}: {name} {problem}")
-            relative |= problem == "does not exist" and not Path(source).is_absolute()
-        if len(bad) > _FAULTS_SHOWN:
-            lines.append(f"  and rows {listing((labels[row] for row in bad[_FAULTS_SHOWN:]), 200)}")
-        if relative:
-            lines.append(f"Relative paths start from the working folder, {Path.cwd()}.")
-        return "\n".join(lines)
+            images, facts = _read(column)
+            break
+        except DoesNotFit as wider:
+            form = column.form
+            channels = 3 if wider.colour else form.channels
+            column.form = replace(form, channels=channels, deep=form.deep or wider.deep)
+    scale = Scale(*window) if window else learn_scale(facts) if column.form.deep else None
+    return _on_scale(column, images, facts, scale), replace(column.form, scale=scale)
 
 
-def _change_mark(path: str | os.PathLike[str], status: os.stat_result) -> int | bytes:
-    """Something that changes with a file, even where a copying tool restores its modification time."""
-    if _HAS_CHANGE_TIME:
-        return status.st_ctime_ns
-    with Path(path).expanduser().open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+def _read(column: Column) -> tuple[Images, Array]:
+    """Each row's pixels, and each source's facts."""
+    form, count = column.form, len(column.source_of_row)
+    large = count * form.nbytes > (LARGE_BYTES if column.file_bytes else LARGE_IN_MEMORY_BYTES)
+    with warnings.catch_warnings():
+        # pydicom's remarks on irregular files quote their headers.
+        warnings.filterwarnings("ignore", module="pydicom")
+        if count >= _fewest_cached(form) and (large or column.file_bytes > LARGE_BYTES):
+            cached, facts = _through_cache(column)
+            images = cached if large else cached[:]
+        else:
+            images, facts = _into_memory(column)
+    if column.learning:  # the cache may hold images that a prediction has converted
+        form.check_holds(facts["colour"].any(), (facts["numbers"] != Numbers.BYTES).any())
+    return images, facts
 
 
-def _key(description: object, content: Buffer) -> bytes:
-    digest = hashlib.sha256(repr((RULES, PIL.__version__, description)).encode())
-    digest.update(content)
-    return digest.digest()[: KEY.itemsize]
+def _fewest_cached(form: ImageForm) -> int:
+    return FEWEST_CACHED_VOLUMES if form.volume else FEWEST_CACHED
 
 
-def _into_memory(column: _Column) -> Array:
-    images = np.empty((len(column.sources), *column.shape), np.uint8)
-    depths = np.zeros(len(images), np.uint8)
+def _on_scale(column: Column, images: Images, facts: Array, scale: Scale | None) -> Images:
+    if scale is None:
+        column.warn_of_mixed_depths(facts["depth"])
+        return images
+    factors = gains(facts, scale) if column.form.window is None else np.ones(len(facts), np.float32)
+    for number in np.flatnonzero(np.isnan(factors)).tolist():
+        kind = "8-bit" if facts["numbers"][number] == Numbers.BYTES else "of an unknown depth"
+        column.faults[number] = (
+            f"is {kind}, unlike the column's scale of {scale.low:g} to {scale.high:g}; give it in those "
+            "units, or fit with window="
+        )
+    column.raise_faults()
+    factors = factors[column.source_of_row]
+    return to_levels(images, factors, scale) if isinstance(images, np.ndarray) else images.on(scale, factors)
+
+
+def _into_memory(column: Column) -> tuple[Array, Array]:
+    images = np.empty((len(column.sources), *column.form.shape), column.form.dtype)
+    facts = np.zeros(len(images), FACTS)
     missing = np.arange(len(images))
-    if len(images) >= FEWEST_CACHED and column.file_bytes:
+    if len(images) >= _fewest_cached(column.form) and column.file_bytes:
         # Part of a set that was cached earlier, such as a fold. A small read never needs the cache.
         with suppress(OSError):
             keys, key_of_source = np.unique(column.keys, return_inverse=True)
-            index = CacheIndex(keys, column.size)
+            index = CacheIndex(keys, column.form)
             absent = np.isin(key_of_source, index.missing())
             images[~absent] = index.images(key_of_source[~absent])[:]
-            depths, missing = index.depths[key_of_source], np.flatnonzero(absent)
+            facts, missing = index.facts[key_of_source], np.flatnonzero(absent)
     with closing(column.decoded(missing)) as results:
-        for position, pixels, depth in results:
-            images[missing[position]], depths[missing[position]] = pixels, depth
-    column.report(depths)
-    return images if len(images) == len(column.source_of_row) else images[column.source_of_row]
+        for position, pixels, found in results:
+            images[missing[position]], facts[missing[position]] = pixels, found
+    column.raise_faults()
+    return images if len(images) == len(column.source_of_row) else images[column.source_of_row], facts
 
 
-def _through_cache(column: _Column) -> CachedImages:
+def _through_cache(column: Column) -> tuple[CachedImages, Array]:
     column.key_images_in_memory()
     keys, source_of_key, key_of_source = np.unique(column.keys, return_index=True, return_inverse=True)
     try:
-        index = CacheIndex(keys, column.size)
+        index = CacheIndex(keys, column.form)
         # In the order of the rows, so that reading them back in that order is sequential.
         missing = index.missing()
         missing = missing[np.argsort(source_of_key[missing])]
+        if column.learning and len(missing):
+            column.decode(source_of_key[missing[0]])  # no room is made for a form that does not fit
         with closing(column.decoded(source_of_key[missing])) as results:
-            index.store((missing[position], pixels, depth) for position, pixels, depth in results)
+            index.store((missing[position], pixels, facts) for position, pixels, facts in results)
     except OSError as error:
         raise SemiregError(
             f"The image cache cannot be written ({error}). "
             "Set the environment variable SEMIREG_CACHE to a folder of your own with free space."
         ) from error
-    column.report(index.depths[key_of_source])
-    return index.images(key_of_source[column.source_of_row])
+    column.raise_faults()
+    return index.images(key_of_source[column.source_of_row]), index.facts[key_of_source]

@@ -111,7 +111,7 @@ def _optimisers(
     by_muon: list[ParameterGroup] = []
     if recipe.muon == "fixed":
         by_muon = [
-            {"params": [weight for weight in body if weight.ndim == 4], "lr": _FIXED_MUON_RATE * recipe.rate}
+            {"params": [weight for weight in body if weight.ndim >= 4], "lr": _FIXED_MUON_RATE * recipe.rate}
         ]
     elif recipe.muon == "relative":
         by_muon = [

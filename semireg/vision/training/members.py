@@ -1,8 +1,9 @@
 """Split the rows into folds, and train one network for each through joblib."""
 
 import copy
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import joblib
@@ -18,6 +19,7 @@ from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.hardware import spread
 from semireg.vision.networks.layers import Network, Standardise
 from semireg.vision.networks.sharing import recall
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import Images
 from semireg.vision.training.loop import Job, Trained, state, train
 from semireg.vision.training.objective import Task
@@ -105,9 +107,9 @@ def train_members(
         "training": _padded([net.training for net in nets]),
         "validation": _padded([net.validation for net in nets]),
     }
-    ensemble = Ensemble(
-        plan.options.backbone, plan.options.size, plan.encoder.views, shared, weights, plan.stride
-    )
+    options, channels = plan.options, images.shape[-1]
+    ensemble = Ensemble(options.backbone, options.size, plan.encoder.views, shared, weights, plan.stride)
+    ensemble = replace(ensemble, channels=channels, volume=options.volume)
     return Members(ensemble, history, held_out, inputs, groups)
 
 
@@ -141,9 +143,11 @@ def _builder(plan: Plan, inputs: Images, outputs: int, rng: np.random.Generator)
         return partial(_copied, scale, plan.features, outputs)
     if not backbones.is_own(plan.options.backbone):
         return partial(_copied, plan.encoder, plan.features, outputs)
-    count = min(max(_PIXELS_FOR_SCALE // plan.options.size**2, 8), len(inputs))
-    pixels = inputs[np.sort(rng.choice(len(inputs), count, replace=False))].reshape(-1, 3)
-    return partial(_fresh, plan, Standardise(pixels.mean(0), pixels.std(0) + 1), outputs)
+    count = min(max(_PIXELS_FOR_SCALE // math.prod(inputs.shape[1:-1]), 8), len(inputs))
+    pixels = inputs[np.sort(rng.choice(len(inputs), count, replace=False))].reshape(-1, inputs.shape[-1])
+    return partial(
+        _fresh, plan, Standardise(pixels.mean(0, np.float64), pixels.std(0, np.float64) + 1), outputs
+    )
 
 
 def _copied(body: torch.nn.Module, features: int, outputs: int) -> Network:
@@ -151,6 +155,7 @@ def _copied(body: torch.nn.Module, features: int, outputs: int) -> Network:
 
 
 def _fresh(plan: Plan, scale: Standardise, outputs: int) -> Network:
-    encoder = backbones.encoder(plan.options.backbone, plan.options.size, stride=plan.stride)
+    form = ImageForm(plan.options.size, len(scale.mean), plan.options.volume)
+    encoder = backbones.encoder(plan.options.backbone, form, stride=plan.stride)
     encoder.standardise = copy.deepcopy(scale)
     return Network(encoder, plan.features, outputs)

@@ -2,26 +2,26 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from semireg.errors import SemiregError
 from semireg.util.records import UserObject
-from semireg.vision.networks import backbones
+from semireg.vision.networks import backbones, inspection
 from semireg.vision.networks.ensemble import VIEWS
 from semireg.vision.networks.hardware import seeded
 from semireg.vision.networks.layers import Encoder
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.training.muon import magnitude, matrices
 from semireg.vision.training.options import Options
 from semireg.vision.training.recipe import MuonRates, Recipe
 
-LARGE_NET = 2_000_000  # parameters; a larger net is taken to be pretrained
 TINY_IMAGE = 32  # pixels a side
 
-# Rows are those that one net trains on. Fewer than these make a small batch, for a large net or another.
+# Rows are those that one net trains on. Fewer than these make a small batch, for a pretrained net or another.
 _SMALL_BATCH, _BATCH = 32, 64
-_ROWS_FOR_BATCH_LARGE_NET, _ROWS_FOR_BATCH = 2000, 400
+_ROWS_FOR_BATCH_PRETRAINED, _ROWS_FOR_BATCH = 2000, 400
 _MANY_ROWS = 3000  # from here on the outcome alone teaches a net enough
 _HUGE_STUDY = 20_000  # rows; beyond it, fewer epochs do
 _ROWS_AN_EPOCH = 250  # on tiny images a net overfits after about one epoch for this many rows
@@ -32,7 +32,7 @@ _SHRINKS = (1.0, 0.85, 0.7, 0.55)
 _SHORT_SHIFT, _LONG_SHIFT = 1 / 16, 1 / 6  # of the image's side
 
 # Adam's learning rates
-_BUILT_IN_RATE, _PAPER_RATE, _SMALL_NET_RATE = 1e-2, 1e-3, 3e-3
+_BUILT_IN_RATE, _PAPER_RATE, _UNTRAINED_RATE = 1e-2, 1e-3, 3e-3
 _TRANSFORMER_RATE = 4e-5  # larger steps wipe out what a transformer has learnt
 # Pretrained nets' weights differ tenfold in size, so their rate is a share of that size.
 _RELATIVE_RATE, _TYPICAL_WEIGHT = 0.01, 0.03
@@ -45,26 +45,30 @@ class Plan:
     options: Options
     encoder: Encoder
     features: int
+    has_attention: bool
 
     @classmethod
     def of(cls, options: Options) -> Plan:
         """Fetch the backbone and try it out."""
-        backbone, size = options.backbone, options.size
-        backbones.check(backbone, size)
+        form = ImageForm(options.size, volume=options.volume)
+        backbone = backbones.resolved(options.backbone, options.size)
+        backbones.check(backbone, form)
         if options.frozen and backbones.is_own(backbone):
             raise SemiregError(
                 "frozen=True needs a pretrained net. Add one, such as backbone='resnet18', or leave it out."
             )
         views = VIEWS if options.frozen and options.augment == "dihedral" else 1
         with seeded(0), torch.inference_mode(False):
-            encoder = backbones.encoder(backbone, size, views, pretrained=True, stride=_stride(options))
-            return cls(options, encoder, backbones.probe(encoder, backbone, size))
+            encoder = backbones.encoder(backbone, form, views, pretrained=True, stride=_stride(options))
+            features, attends = inspection.try_out(encoder, backbones.name_of(backbone), form.shape)
+        return cls(replace(options, backbone=backbone), encoder, features, attends)
 
     @property
-    def large(self) -> bool:
-        """Whether a large pretrained net is fine-tuned, which needs few epochs and a gentle rate."""
-        pretrained = not self.options.frozen and not backbones.is_own(self.options.backbone)
-        return pretrained and sum(weight.numel() for weight in self.encoder.parameters()) > LARGE_NET
+    def fine_tunes(self) -> bool:
+        """Whether a pretrained net is trained further, which needs few epochs and a gentle rate."""
+        if self.options.frozen or backbones.is_own(self.options.backbone):
+            return False
+        return not isinstance(self.options.backbone, UserObject) or inspection.is_trained(self.encoder)
 
     @property
     def stride(self) -> int | None:
@@ -79,12 +83,12 @@ class Plan:
     def recipe(self, rows: int) -> Recipe:
         """The settings for a net that trains on this many rows."""
         options, held_out = self.options, self.options.last_layer == "held_out"
-        few_rows = rows < (_ROWS_FOR_BATCH_LARGE_NET if self.large else _ROWS_FOR_BATCH)
+        few_rows = rows < (_ROWS_FOR_BATCH_PRETRAINED if self.fine_tunes else _ROWS_FOR_BATCH)
         batch = _SMALL_BATCH if few_rows else _BATCH
         rate, muon = self._steps()
         # A net with many rows, or a pretrained one, grows overconfident while its ranking still improves. The
         # last layer mends that, so it should neither stop early nor spend its epochs on the covariates.
-        well_taught = self.large or rows >= _MANY_ROWS
+        well_taught = self.fine_tunes or rows >= _MANY_ROWS
         batches = math.ceil(rows / batch)
         epochs = options.epochs or self._epochs(rows, batches)
         patience = max(
@@ -113,7 +117,7 @@ class Plan:
         """The usual number, but a small study needs a minimum of steps, and a huge one fewer passes."""
         options = self.options
         usual: float
-        if self.large:
+        if self.fine_tunes:
             usual, fewest_steps = 6, 100
         elif options.augment == "dihedral":
             usual, fewest_steps = 30, 200
@@ -128,9 +132,9 @@ class Plan:
         """Adam's rate, and how the weight matrices step."""
         if self.options.backbone is None:
             return _BUILT_IN_RATE, "fixed"
-        if not self.large:
-            return _PAPER_RATE if self.options.backbone == backbones.PAPER else _SMALL_NET_RATE, None
-        if any("Attention" in type(layer).__name__ for layer in self.encoder.modules()):
+        if not self.fine_tunes:
+            return _PAPER_RATE if self.options.backbone == backbones.PAPER else _UNTRAINED_RATE, None
+        if self.has_attention:
             return _TRANSFORMER_RATE, None
         sizes = [magnitude(weight) for weight in matrices(self.encoder)] or [_TYPICAL_WEIGHT]
         return _RELATIVE_RATE * statistics.median(sizes), "relative"

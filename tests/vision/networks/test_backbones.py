@@ -1,6 +1,7 @@
 """The paper's net, timm's, and the caller's own."""
 
 import copy
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
+import torchvision
 from torch import nn
 
 import semireg
@@ -16,7 +18,8 @@ from semireg.datasets import simulate_lesions
 from semireg.util.records import UserObject
 from semireg.vision.networks import backbones, layers
 from semireg.vision.networks.committee import Committee
-from semireg.vision.networks.ensemble import Ensemble
+from semireg.vision.networks.ensemble import Architecture, Ensemble
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.training.muon import Muon, magnitude, relative
 from semireg.vision.training.options import Options
 from semireg.vision.training.plan import Plan
@@ -49,7 +52,7 @@ def own_net():
 
 
 def test_the_papers_net_has_its_419489_parameters_and_fits(lesions):
-    net = layers.Network(backbones.encoder("kovylov2021", 128), 128, 1)
+    net = layers.Network(backbones.encoder("kovylov2021", ImageForm(128)), 128, 1)
     assert sum(weight.numel() for weight in net.parameters()) == 419_489
     fit = semireg.fit(
         "malignant ~ age + cnn(image, backbone='kovylov2021', size=32, epochs=1, members=1)", lesions
@@ -59,7 +62,7 @@ def test_the_papers_net_has_its_419489_parameters_and_fits(lesions):
 
 @pytest.mark.parametrize("size", [4, 5, 16, 33, 100, 224, 1024])
 def test_the_built_in_net_takes_any_size(size):
-    assert backbones.probe(backbones.encoder(None, size), None, size) <= 128
+    assert Plan.of(Options(size)).features <= 128
 
 
 @pytest.mark.parametrize("options", ["'test_resnet'", "'test_vit', frozen=True"])
@@ -75,7 +78,7 @@ def test_a_timm_net_is_fetched_once_and_a_saved_model_needs_no_download(
 
 
 def test_a_timm_net_gets_its_own_normalisation():
-    scale = backbones.encoder("resnet18", 32).standardise
+    scale = backbones.encoder("resnet18", ImageForm(32)).standardise
     white = scale(torch.full((1, 2, 2, 3), 255, dtype=torch.uint8))[0, 0, 0]
     np.testing.assert_allclose(
         white, (1 - np.array([0.485, 0.456, 0.406])) / [0.229, 0.224, 0.225], rtol=1e-6
@@ -191,3 +194,73 @@ def test_a_transformer_takes_gentle_steps(downloads):
     recipe = Plan.of(Options(size=32, backbone="vit_tiny_patch16_224")).recipe(1000)
     assert recipe.muon is None
     assert recipe.rate < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "attends"),
+    [("cait_xxs24_224", True), ("efficientvit_b0", True), ("test_vit", True), ("test_resnet", False)],
+)
+def test_a_pretrained_net_of_any_size_is_fine_tuned_by_what_it_computes(downloads, name, attends):
+    recipe = Plan.of(Options(size=32, backbone=name)).recipe(5000)
+    assert (recipe.epochs, recipe.muon) == (6, None if attends else "relative")
+
+
+def test_a_callers_net_is_fine_tuned_only_if_it_has_been_trained():
+    net = own_net()
+    assert not Plan.of(Options(size=8, backbone=UserObject("net", net))).fine_tunes
+    nn.init.normal_(net[1].bias)
+    assert Plan.of(Options(size=8, backbone=UserObject("net", net))).fine_tunes
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: timm.create_model("test_resnet", num_classes=2), "still has its classifier"),
+        (lambda: torchvision.models.shufflenet_v2_x0_5(), "1000 class scores"),
+        (lambda: nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 2)), "2 class scores"),
+        (lambda: timm.create_model("test_vit", num_classes=0, global_pool="", img_size=32), "unpooled"),
+        (
+            lambda: nn.Sequential(own_net(), torchvision.ops.Permute([0, 2, 3, 1]), nn.Linear(8, 20)),
+            "unpooled",
+        ),
+    ],
+)
+def test_outputs_that_are_not_features_are_refused(build, message):
+    with pytest.raises(SemiregError, match=message):
+        Plan.of(Options(size=32, backbone=UserObject("net", build())))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("grey", [False, True])
+def test_a_callers_net_gets_the_channels_that_it_takes(lesions, channels, grey):
+    net = nn.Conv2d(channels, 8, 4, 4)  # noqa: F841
+    data = lesions.assign(image=[image[..., 0] if grey else image for image in lesions.image])
+    fit = semireg.fit("malignant ~ cnn(image, size=8, backbone=net, epochs=1, members=1)", data)
+    assert np.isfinite(fit.predict(data)).all()
+
+
+@pytest.mark.parametrize("source", ["{}", "local-dir:{}", "hf-hub:clinic/chest"])
+def test_a_net_from_a_folder_or_the_hub_is_needed_only_to_fit(lesions, tmp_path, monkeypatch, source):
+    folder, settings = tmp_path / "my net", {"depth": 1, "init_values": 0.1, "in_chans": 1}
+    net = timm.create_model("test_vit", **settings)
+    timm.models._hub.save_for_hf(net, folder, model_args=settings, safe_serialization=True)
+    monkeypatch.setattr(
+        timm.models._hub, "hf_hub_download", lambda repo_id, filename, **_: str(folder / filename)
+    )
+    name = source.format(folder)  # noqa: F841
+    fit = semireg.fit("malignant ~ cnn(image, size=32, backbone=name, frozen=True, members=1)", lesions)
+    kept = fit._state.model.terms[-1].ensemble.shared
+    np.testing.assert_array_equal(
+        kept["trunk.blocks.0.mlp.fc1.weight"], net.blocks[0].mlp.fc1.weight.detach()
+    )
+    fit.save(tmp_path / "model")
+    shutil.rmtree(folder)
+    pd.testing.assert_series_equal(semireg.load(tmp_path / "model").predict(lesions), fit.predict(lesions))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"checkpoint_path": "weights"}, {"act_layer": "../a"}, {"depth": 10**9}]
+)
+def test_a_saved_architecture_can_only_shape_layers(arguments):
+    with pytest.raises(SemiregError, match="network settings"):
+        Architecture("hf-hub:clinic/chest", "resnet18", arguments).validate()

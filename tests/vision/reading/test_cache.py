@@ -9,28 +9,30 @@ import pytest
 from PIL import Image
 
 from semireg.errors import SemiregError, SemiregWarning
-from semireg.vision.reading import cache
+from semireg.vision.reading import cache, column
 from semireg.vision.reading import images as reading
 from semireg.vision.reading.cache import CachedImages, clear_cache
+from semireg.vision.reading.form import ImageForm
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 8, 8, 3), dtype=np.uint8)
-ENTRY = 8 * 8 * 3 + 17
+ENTRY = 8 * 8 * 3 + 31
 
 # Reads the files in another process, which stops half way until it is told to go on.
 WRITER = """
 import sys, numpy
-from semireg.vision.reading import cache
+from semireg.vision.reading import cache, column
 from semireg.vision.reading import images as reading
-reading.LARGE_BYTES, reading.FEWEST_CACHED, cache.SEGMENT_BYTES = 0, 1, 20 * 209
-decoded = reading._Column.decoded
+reading.LARGE_BYTES, reading.FEWEST_CACHED, cache.SEGMENT_BYTES = 0, 1, 20 * 223
+decoded = column.Column.decoded
 def pausing(self, numbers):
     for count, item in enumerate(decoded(self, numbers)):
         if count == 30:
             print("paused", flush=True)
             input()
         yield item
-reading._Column.decoded = pausing
-print(reading.read_images(numpy.array(sys.argv[1:], object), 8, range(60), False)[:].sum())
+column.Column.decoded = pausing
+form = reading.ImageForm(8, guesses_depth=True)
+print(reading.read_images(numpy.array(sys.argv[1:], object), form, range(60), False)[:].sum())
 """
 
 
@@ -55,8 +57,8 @@ def paths(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    seen, decode = [], reading.decode
-    monkeypatch.setattr(reading, "decode", lambda value, size: seen.append(value) or decode(value, size))
+    seen, decode = [], column.decode
+    monkeypatch.setattr(column, "decode", lambda value, *rest: seen.append(value) or decode(value, *rest))
     return seen
 
 
@@ -73,7 +75,9 @@ def writer(paths):
 
 
 def read(values, size=8):
-    return reading.read_images(values, size, range(len(values)), progress=False)
+    return reading.read_images(
+        values, ImageForm(size, guesses_depth=True), range(len(values)), progress=False
+    )
 
 
 def stored(folder):
@@ -114,8 +118,8 @@ def test_a_changed_file_is_noticed_even_with_its_size_and_date_kept(paths, decod
 
 def test_a_changed_file_is_noticed_where_files_have_no_change_time(paths, decoded, monkeypatch):
     statuses = {str(path): path.stat() for path in paths}
-    monkeypatch.setattr(reading, "file_status", lambda path: statuses[str(path)])
-    monkeypatch.setattr(reading, "_HAS_CHANGE_TIME", False)
+    monkeypatch.setattr(column, "file_statuses", lambda path, _: {path: statuses[str(path)]})
+    monkeypatch.setattr(column, "_HAS_CHANGE_TIME", False)
     read(paths)
     Image.fromarray(PIXELS[4]).save(paths[3])
     np.testing.assert_array_equal(read(paths)[3], PIXELS[4])
@@ -200,18 +204,18 @@ def test_mending_a_bad_file_costs_only_that_file(paths, decoded):
 
 
 def test_ctrl_c_keeps_the_work_done(paths, folder, monkeypatch):
-    decode = reading.decode
+    decode = column.decode
 
-    def interrupted(value, size):
+    def interrupted(value, *rest):
         if value == paths[30]:
             raise KeyboardInterrupt
-        return decode(value, size)
+        return decode(value, *rest)
 
-    monkeypatch.setattr(reading, "decode", interrupted)
+    monkeypatch.setattr(column, "decode", interrupted)
     with pytest.raises(KeyboardInterrupt):
         read(paths)
     assert stored(folder) == 30 * ENTRY
-    monkeypatch.setattr(reading, "decode", decode)
+    monkeypatch.setattr(column, "decode", decode)
     np.testing.assert_array_equal(read(paths)[:], PIXELS)
 
 

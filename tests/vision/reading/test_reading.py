@@ -1,3 +1,5 @@
+"""Pictures brought to 8 bits, with the guesses at depth that models of format 1 still make."""
+
 import struct
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from PIL import Image, ImageFile
 
 from semireg.datasets import simulate_lesions
 from semireg.errors import SemiregError, SemiregWarning
+from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import read_images
 
 # Off centre and not square, so that every turn and mirror image differs.
@@ -20,7 +23,9 @@ def read(*values, size=16, rows=None):
     column = np.empty(len(values), object)
     for position, value in enumerate(values):
         column[position] = value
-    return read_images(column, size, rows or range(len(values)), progress=False)
+    return read_images(
+        column, ImageForm(size, guesses_depth=True), rows or range(len(values)), progress=False
+    )
 
 
 def gap(first, second, size=16):
@@ -252,8 +257,8 @@ def test_reading_needs_no_torch_and_no_main_guard(tmp_path):
     script.write_text(
         "import multiprocessing, sys, numpy\n"
         "multiprocessing.set_start_method('spawn')\n"
-        "from semireg.vision.reading.images import read_images\n"
-        "read_images(numpy.array(sys.argv[1:], object), 8, [0], False)\n"
+        "from semireg.vision.reading.images import ImageForm, read_images\n"
+        "read_images(numpy.array(sys.argv[1:], object), ImageForm(8), [0], False)\n"
         "assert 'torch' not in sys.modules\n"
     )
     subprocess.run([sys.executable, script, path], check=True)
