@@ -108,7 +108,7 @@ def refit(laplace: Laplace, restricted: bool) -> Laplace:
             prior.logdet_gradient[0] = np.vdot(covariance, information) - between
         inside = np.flatnonzero(integrated)
         volume = _Volume(variance, precision[np.ix_(inside, inside)], first.cross[:, inside], first.diagonal)
-        point, fit, precision, converged = _maximise(likelihood, prior, point, volume)
+        point, fit, precision, converged = _maximise(likelihood, prior, volume, point, fit)
     else:
         converged = False
     return replace(
@@ -124,10 +124,20 @@ def refit(laplace: Laplace, restricted: bool) -> Laplace:
 
 
 def _maximise(
-    likelihood: GroupedLikelihood, prior: BlockPrior, start: Array, volume: _Volume
+    likelihood: GroupedLikelihood,
+    prior: BlockPrior,
+    volume: _Volume,
+    start: Array,
+    fit: QuadraticApproximation,
 ) -> tuple[Array, QuadraticApproximation, Array, bool]:
-    """The mode, the likelihood's expansion and the precision there, and whether it was found."""
-    expand = lru_cache(maxsize=1)(lambda key: likelihood.expand(np.array(key)))
+    """The mode, the likelihood's expansion and the precision there, and whether it was found.
+
+    ``fit`` is the expansion at ``start``.
+    """
+
+    @lru_cache(maxsize=1)
+    def expand(key: tuple[float, ...]) -> QuadraticApproximation:
+        return fit if key == tuple(start) else likelihood.expand(np.array(key))
 
     def objective(point: Array) -> QuadraticApproximation:
         value, gradient, information = prior.add_to(expand(tuple(point)), point)

@@ -81,7 +81,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         notices += () if average.normal else (_not_normal(model),)
     details = Details(
         method=method.name,
-        title=method.title,
+        title=_title(method, solution),
         samples_scales=method.samples_scales,
         ard=method.default_prior is DefaultPrior.ARD,
         priors=describe_priors(context.regression, linear, prior, method.default_prior),
@@ -120,6 +120,13 @@ def _solve(laplace: Laplace, problem: Problem, method: Method, run: Run) -> Solu
         text = "the fit did not converge, so its estimates may be wrong. Simplify the model."
         notices += (Notice("not_converged", text),)
     return replace(solution, notices=notices)
+
+
+def _title(method: Method, solution: Solution) -> str:
+    if solution.refitted is None:
+        return method.title
+    parts = "estimates and errors" if solution.refitted.regression.family.least_squares else "errors"
+    return f"{method.title}; REML {parts}"
 
 
 def _group_average(

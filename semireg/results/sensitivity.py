@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import stdtrit
 
 from semireg.errors import SemiregError, check_choice
 from semireg.model.allowance import Allowance
@@ -47,7 +46,8 @@ def sensitivity(state: FitState, name: str, per: Per | float, alpha: float) -> R
     if not compared.order:
         raise SemiregError(f"sensitivity() needs a coefficient that is an effect. {name}: {compared.text}.")
     unit = compared.unit
-    margin = slope["sd"] * stdtrit(state.posterior.df or np.inf, coefficients.limits(alpha)[1])
+    row = state.model.linear.to_user[[state.model.linear.coefficients[name]]]
+    margin = slope["sd"] * state.posterior.critical_values(row, coefficients.limits(alpha))[0, 1]
 
     tipping_point = _tipping_point(slope["with"], margin, slope["removed"])
     reach = (
