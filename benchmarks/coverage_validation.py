@@ -1,6 +1,7 @@
 """Whether cut-offs give new patients their sensitivity, and intervals of the AUC cover it.
 
-Usage: python benchmarks/coverage_validation.py [cut-offs | few-events | groups | cross-validation | networks]
+Usage: python benchmarks/coverage_validation.py [study ...]
+The studies are cut-offs, few-events, groups, cross-validation, images and seeds.
 """
 
 import sys
@@ -14,6 +15,7 @@ from scipy.special import expit, logit, ndtri
 from scipy.stats import rankdata
 
 import semireg
+from semireg.datasets import simulate_lesions
 from semireg.evaluation.intervals import Sampling
 from semireg.evaluation.metrics import concordance
 
@@ -152,27 +154,32 @@ def cross_validation(design, runs):
     return of_two(*repeat(design, runs, study))
 
 
-def networks(samples, seeds):
-    """Sensitivity at ``threshold(train)`` and at the plain quantile; and how often two seeds differ."""
-    formula, sensitivities, p_values = "malignant ~ cnn(image, size=8, epochs=12)", [], []
+def image_fits(samples, seeds):
+    """For each sample: its training and test rows, and a fit under each seed."""
+    formula = "malignant ~ cnn(image, size=8, epochs=12)"
     for sample in range(samples):
-        train, test = (
-            semireg.datasets.simulate_lesions(n, 2 * sample + i, size=8) for i, n in enumerate((250, 600))
-        )
-        fits = {
-            str(seed): semireg.fit(formula, train, "mle", seed=seed, progress=False) for seed in range(seeds)
-        }
-        for fit in fits.values():
-            new, own = (
-                fit.predict(test[test.malignant == 1]),
-                np.sort(fit.predict(train[train.malignant == 1])),
-            )
-            sensitivities.append([(new >= fit.threshold(train)).mean(), (new >= own[len(own) // 10]).mean()])
-        while len(fits) > 1:
-            p_values.append(semireg.compare(fits, test)["p_value"].dropna())
-            del fits[next(iter(fits))]
-    rejected = (pd.concat(p_values) < 0.05).groupby("score", sort=False)
-    return np.mean(sensitivities, axis=0), rejected.mean(), int(rejected.size().max())
+        train, test = (simulate_lesions(n, 2 * sample + i, size=8) for i, n in enumerate((250, 600)))
+        yield train, test, [semireg.fit(formula, train, "mle", seed=k, progress=False) for k in range(seeds)]
+
+
+def image_cut_offs(samples, seeds):
+    """New patients' sensitivity at ``threshold(train)``, and at the quantile of ``predict(train)``."""
+    found = []
+    for train, test, fits in image_fits(samples, seeds):
+        for fit in fits:
+            new, own = (np.sort(fit.predict(rows[rows.malignant == 1])) for rows in (test, train))
+            found.append([(new >= fit.threshold(train)).mean(), (new >= own[len(own) // 10]).mean()])
+    return np.mean(found, axis=0)
+
+
+def image_seeds(samples, seeds):
+    """For each score, the share of the pairs of seeds that differ at the 5% level."""
+    p_values = [
+        semireg.compare(dict(enumerate(fits[first:])), test)["p_value"].dropna()
+        for _, test, fits in image_fits(samples, seeds)
+        for first in range(seeds - 1)
+    ]
+    return (pd.concat(p_values) < 0.05).groupby("score", sort=False).mean()
 
 
 CUT_OFFS = {
@@ -217,7 +224,7 @@ def print_designs(study, designs, *columns):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", semireg.SemiregWarning)
-    wanted = sys.argv[1:] or ["cut-offs", "few-events", "groups", "cross-validation", "networks"]
+    wanted = sys.argv[1:] or ["cut-offs", "few-events", "groups", "cross-validation", "images", "seeds"]
     if "cut-offs" in wanted:
         print_designs(cut_offs, CUT_OFFS, "`threshold`", "The training quantile")
     if "few-events" in wanted:
@@ -230,7 +237,7 @@ if __name__ == "__main__":
         print_designs(
             cross_validation, CROSS_VALIDATION, "`cross_validate`", "Width", "`evaluate()`", "Width"
         )
-    if "networks" in wanted:
-        (held_out, plain), rejected, pairs = networks(70, 3)
-        print(f"Sensitivity {held_out:.3f}; at the quantile of predict(train), {plain:.3f}")
-        print(f"Share of {pairs} pairs of seeds with p < 0.05:\n{rejected.round(3)}")
+    if "images" in wanted:
+        print("Sensitivity {:.3f}; at the quantile of predict(train), {:.3f}".format(*image_cut_offs(70, 3)))
+    if "seeds" in wanted:
+        print(f"Share of 210 pairs of seeds with p < 0.05:\n{image_seeds(21, 5).round(3)}")

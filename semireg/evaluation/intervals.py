@@ -19,6 +19,9 @@ _HARD_CASES = 0.28
 # Theory gives 1. But a sample that scores well by chance also looks stable, and the folds' fits have fewer
 # rows than the fit that they stand for. Set by simulation.
 _PER_INSTABILITY = 2.0
+# Two seeds of one fit differ by rounding and Monte Carlo error, which a paired test would find however small.
+# So a difference's standard error is at least this share of the score's own.
+_NUMERICAL = 0.01
 _HALVINGS = 30  # of the range in which a limit is sought
 _BOUNDS = {Kind.AT_MOST_ONE: (-np.inf, 1.0), Kind.SHARE: (0.0, 1.0), Kind.CONCORDANCE: (0.0, 1.0)}
 
@@ -81,19 +84,19 @@ class Sampling:
         self, metric: Metric, base: Metric, replicates: Array | None, training: Sequence[Variance]
     ) -> tuple[float, float, float, float]:
         """The paired difference, its limits and its p-value. ``training`` adds the chance in training."""
-        estimate = metric.estimate - base.estimate
+        estimate, least = metric.estimate - base.estimate, np.sum((_NUMERICAL * base.influence) ** 2)
         if replicates is None:
             sampling = np.sum((metric.influence - base.influence) ** 2) * self._inflation
         else:
             stretched = estimate + self._stretch * (replicates[np.isfinite(replicates)] - estimate)
             if not len(stretched):
                 return estimate, np.nan, np.nan, np.nan
-            if not training:
+            if not training and not stretched.var() < least:
                 lower, upper = self._percentiles(stretched)
                 tail = min((stretched <= 0).sum(), (stretched >= 0).sum())
                 return estimate, lower, upper, min(2 * (tail + 1) / (len(stretched) + 1), 1)
             sampling = stretched.var()
-        variance, df = satterthwaite([Variance(sampling, np.inf), *training])
+        variance, df = satterthwaite([Variance(np.maximum(sampling, least), np.inf), *training])
         se = np.sqrt(variance)
         margin = stdtrit(df, 1 - self.alpha / 2) * se
         p_value = 1.0 if estimate == 0 else 2 * stdtr(df, -abs(estimate) / se)

@@ -19,6 +19,9 @@ from semireg.util.notices import warn
 REPLICATES = 2000
 FEW_EVENTS = 5
 _MOST_CELLS, _MOST_REPLICATES = 2**22, 128  # worked on at a time
+# Members share their folds and their last layer, so their spread shows only part of what a new seed changes.
+# Their variance is multiplied by this, which was set by simulation.
+_SHARED_CHANCE = 8
 _COLUMNS = ["estimate", "lower", "upper"]
 _DIFFERENCES = ["difference", "difference_lower", "difference_upper", "p_value"]
 
@@ -87,7 +90,8 @@ def _training_variances(rows: HeldOut) -> list[dict[str, Variance]]:
     found = []
     for replicates in rows.jackknife:
         count, variances = len(replicates), pd.DataFrame(map(estimates, replicates)).var(ddof=0).fillna(0)
-        found.append({name: Variance((count - 1) * value, count - 1) for name, value in variances.items()})
+        variances *= _SHARED_CHANCE * (count - 1)
+        found.append({name: Variance(value, count - 1) for name, value in variances.items()})
     return found
 
 

@@ -138,6 +138,12 @@ def test_compare_is_delongs_paired_test_on_shared_rows(fit, train, test):
     assert grouped.p_value == pytest.approx(auc.p_value, abs=0.01)
 
 
+@pytest.mark.parametrize("groups", [None, "patient"])
+def test_monte_carlo_error_is_no_difference(train, test, groups):
+    fits = {str(seed): semireg.fit("malignant ~ age + size", train, seed=seed) for seed in (0, 1)}
+    assert (semireg.compare(fits, test, groups).loc["1"].p_value > 0.5).all()
+
+
 def test_compare_refuses_different_events_and_families(fit, train, test):
     flipped = semireg.fit("malignant ~ age", train, "mle", event=0)
     linear = semireg.fit("malignant ~ age", train, "mle", family="gaussian")
