@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDER_PYTHON ?= python3.14
+PEERS ?= $(VENV)-peers
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint docs vignettes bench
@@ -14,7 +16,7 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	touch $@
 
 demo: $(VENV)/.installed-base
-	$(BIN)/python examples/demo.py
+	$(BIN)/python -W error examples/demo.py
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -36,8 +38,14 @@ docs vignettes: $(VENV)/.installed-docs
 	rm -rf site
 	cp -R build/$@/html site
 
-bench: $(VENV)/.installed-bench
+# Some peers pin older libraries, or have no build for semireg's Python, so they get their own environment.
+$(PEERS)/.installed: benchmarks/peer-requirements.txt
+	$(OLDER_PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+bench: $(VENV)/.installed-base $(PEERS)/.installed
 	$(BIN)/python -c "import semireg; semireg.install_stan()"
-	$(BIN)/python benchmarks/peers.py
+	PEER_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/training.py

@@ -1,10 +1,12 @@
 """semireg beside its peers, in one run, with accuracy beside time.
 
-Usage: python benchmarks/peers.py [name ...]. The R peers need Rscript with mgcv and lme4.
+Usage: python benchmarks/peers.py [name ...]. The R peers need Rscript with mgcv and lme4. Bambi and pyGAM
+run in the environment that `make bench` builds, or under the interpreter that PEER_PYTHON names.
 """
 
 import json
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -48,19 +50,17 @@ def isic_exact():
     return semireg.fit(FORMULA, isic(), semireg.MCMC(draws=25_000), prior=PRIOR)
 
 
-def bambi_draws(formula, data, sd):
-    """The seconds of a warm fit, and (chains, draws, coefficients)."""
-    import bambi
-
-    def work():
-        prior = bambi.Prior("Normal", mu=0, sigma=sd)
-        priors = {"Intercept": prior, "common": prior}
-        model = bambi.Model(formula, data, family="bernoulli", priors=priors, center_predictors=False)
-        return model.fit(inference_method="nutpie", chains=4, draws=1000, progressbar=False, random_seed=0)
-
-    elapsed, result = timed(work, repeats=2, budget=25)
-    names = ["Intercept", *formula.split(" ~ ")[1].split(" + ")]
-    return elapsed, np.concatenate([np.atleast_3d(result.posterior[name]) for name in names], axis=2)
+def run_peer(name, data, *arguments):
+    """The seconds and the result of a function in peer_fits.py, which runs in the peers' environment."""
+    python, script = (
+        os.environ.get("PEER_PYTHON", ".venv-peers/bin/python"),
+        Path(__file__).with_name("peer_fits.py"),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        data.to_csv(Path(folder) / "d.csv", index=False)
+        subprocess.run([python, "-W", "ignore", script, name, folder, *map(str, arguments)], check=True)
+        with np.load(Path(folder) / "result.npz") as saved:
+            return float(saved["elapsed"]), saved["result"]
 
 
 def limits_of(draws):
@@ -111,7 +111,7 @@ def isic_samplers():
             accuracy,
         )
 
-    elapsed, draws = bambi_draws(FORMULA, data, 5)
+    elapsed, draws = run_peer("bambi_draws", data, FORMULA, 5)
     errors = limit_error(fit.conf_int(), exact), limit_error(limits_of(draws), exact)
     report(
         "`tmvi`, ISIC",
@@ -125,7 +125,9 @@ def isic_samplers():
     design = smf.logit(FORMULA, data)
     x = pd.DataFrame(design.exog, columns=design.exog_names)[fit.params.index[1:]]
     with tempfile.TemporaryDirectory() as folder:
-        compile_program(Path(__file__).with_name("plain_logit.stan"), find_cmdstan(), Path(folder) / "plain")
+        compile_program(
+            Path(__file__).with_name("plain_logit.stan").read_text(), find_cmdstan(), Path(folder) / "plain"
+        )
         inputs = {"N": len(x), "K": x.shape[1], "X": x.to_numpy().tolist(), "y": data.target.tolist()}
         (Path(folder) / "data.json").write_text(json.dumps(inputs))
         model = CmdStanModel(exe_file=Path(folder) / "plain")
@@ -141,7 +143,7 @@ def german():
     x = table.iloc[:, :24].set_axis([f"x{i + 1}" for i in range(24)], axis=1)
     data, formula = ((x - x.mean()) / x.std(ddof=0)).assign(y=table[24] - 1), "y ~ " + " + ".join(x)
     ours, fit = timed(lambda: semireg.fit(formula, data, prior=semireg.Normal(0, 1)))
-    theirs, draws = bambi_draws(formula, data, 1)
+    theirs, draws = run_peer("bambi_draws", data, formula, 1)
     reference = pd.read_csv(folder / "german_credit-logistic.summary.csv", index_col=0).loc[fit.params.index]
     errors = [
         ((means - reference["mean"]) / reference["sd"]).abs().max()
@@ -189,8 +191,6 @@ def million():
 
 
 def smooth():
-    from pygam import LogisticGAM, s
-
     data = (
         pd.read_csv(isic_path())
         .dropna(subset="age_approx")
@@ -203,9 +203,7 @@ def smooth():
     (theirs,), curve, se = np.split(run_r(code, data), [1, 8])
     error = np.abs((fit.predict({"age": AGES}, which="linear") - curve) / se).max()
     report("`tmvi`, `s(age)`, ISIC", ours, "mgcv", theirs, f"within {error:.2f} SE of mgcv")
-    x, y = data[["age"]].to_numpy(), data.target.to_numpy()
-    theirs, peer = timed(lambda: LogisticGAM(s(0, n_splines=10)).gridsearch(x, y, progress=False), 2)
-    risk = peer.predict_mu(AGES[:, None])
+    theirs, risk = run_peer("pygam_risks", data, *AGES)
     other = np.abs((np.log(risk / (1 - risk)) - curve) / se).max()
     report(
         "`tmvi`, `s(age)`, ISIC",

@@ -11,14 +11,17 @@ from semireg.data.source import Data, Source
 from semireg.errors import check_choice, check_count, check_flag
 from semireg.families import FAMILIES, Family
 from semireg.fitted import Fit
+from semireg.formula.freezing import spline_bounds
 from semireg.formula.parser import Formula, read_formula
 from semireg.inference.methods import METHODS
-from semireg.inference.methods.base import Method, Run
+from semireg.inference.methods.base import DefaultPrior, Method, Run
 from semireg.model.fitting import fit_model
 from semireg.model.problem import read_problem
 from semireg.terms.base import signatures
+from semireg.terms.disclosure import refusal
 from semireg.terms.linear_prior import Prior
 from semireg.util.arrays import Device, torch_device
+from semireg.util.notices import warn
 lazy from semireg import storage
 
 type MethodChoice = str | Method | type[Method]
@@ -86,7 +89,10 @@ def fit(
     _check_device(device)
     source = Source(data)
     settings, parsed = resolve_method(method), parse(formula, source, groups)
-    problem = read_problem(parsed, source, kind, event, groups, missing)
+    with spline_bounds(exact=settings.default_prior is DefaultPrior.FLAT):
+        problem = read_problem(parsed, source, kind, event, groups, missing)
+    if problem.disclosures:
+        warn("discloses_patients", f"save() will refuse this model, {refusal(problem.disclosures)}")
     run = Run(int(seed), device, progress, n_jobs)
     state, training = fit_model(problem, settings, prior, run)
     for notice in state.details.notices:

@@ -23,6 +23,7 @@ from semireg.results.ratios import ratios
 from semireg.results.report import Report
 from semireg.results.sensitivity import sensitivity
 from semireg.results.summary import Summary, summary
+from semireg.terms.disclosure import refusal
 lazy from semireg import storage
 lazy from semireg.evaluation import cut_offs, reading, scoring
 lazy from semireg.evaluation.reading import Groups
@@ -303,12 +304,18 @@ class Fit(Plots):
         """
         return export.to_arviz(self._state, self._training, log_likelihood)
 
-    def save(self, path: str | os.PathLike[str], groups: bool = False) -> None:
+    def save(self, path: str | os.PathLike[str], groups: bool = False, disclose: bool = False) -> None:
         """Write the model to one file, without its training rows.
 
-        ``groups=True`` adds each group's label and effect.
+        Args:
+            path: The file.
+            groups: Add each group's label and effect.
+            disclose: Save even a model that reveals single patients, as a level with very few rows does.
         """
         check_flag("groups", groups)
+        check_flag("disclose", disclose)
+        if self._state.details.disclosures and not disclose:
+            raise SemiregError(f"this model was not saved, {refusal(self._state.details.disclosures)}")
         storage.save(self._state if groups else replace(self._state, group_effects=None), path)
 
 

@@ -149,7 +149,7 @@ def formula_cases(folder):
         def run():
             found = semireg.fit(formula, data, "mle", family="gaussian", progress=False)
             try:
-                found.save(folder / "model")
+                found.save(folder / "model", disclose=True)
                 alone = semireg.load(folder / "model", {"own": own}).predict(data[3:4]).item()
             except semireg.SemiregError as error:
                 raise AssertionError("it fitted, so it must load and predict") from error
@@ -266,7 +266,7 @@ def load_cases(folder, images=True):
     for formula, method, family, frame in models:
         with warnings.catch_warnings(action="ignore", category=semireg.SemiregWarning):
             found = semireg.fit(formula, frame, method, family=family, missing="impute", progress=False)
-        found.save(folder / "model", groups=True)
+        found.save(folder / "model", groups=True, disclose=True)
         saved.append(((folder / "model").read_bytes(), frame[:3]))
 
     def case(rng):

@@ -91,7 +91,7 @@ def test_a_row_predicts_the_same_alone(case, options):
 
 
 def test_saving_and_loading(case):
-    loaded = reloaded(reloaded(case.fit, groups=True), groups=True)
+    loaded = reloaded(reloaded(case.fit, groups=True, disclose=True), groups=True, disclose=True)
     assert loaded.summary().as_text() == case.fit.summary().as_text()
     for result in (
         lambda fit: fit.predict(case.data, interval=True, conditional=True),

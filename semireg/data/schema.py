@@ -9,6 +9,7 @@ import pandas as pd
 from semireg.data import cells, checks
 from semireg.data.markers import refuse_markers
 from semireg.data.matching import conform
+from semireg.data.ranges import inner_range, outer_range
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table, Values, is_missing
 from semireg.util.records import Record, require
@@ -18,6 +19,7 @@ class Variable(Record, tag="variable"):
     """A predictor column: "number", "level" or "image".
 
     ``typical`` is the mean, or the code of the most frequent level; ``fill`` stands in for missing values.
+    ``low`` and ``high`` are the inner range, and ``outer`` is the outer one: see ``data.ranges``.
     """
 
     name: str
@@ -27,6 +29,7 @@ class Variable(Record, tag="variable"):
     low: float = 0.0
     high: float = 0.0
     fill: float | None = None
+    outer: tuple[float, float] | None = None
 
     @classmethod
     def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> Variable:
@@ -38,7 +41,7 @@ class Variable(Record, tag="variable"):
         seen = values[~np.isnan(values)] if impute else values
         # Halfway between two levels would be a level of its own.
         median = float(np.quantile(seen, 0.5, method="lower" if discrete else "linear")) if impute else None
-        return cls(name, "number", (), float(seen.mean()), float(seen.min()), float(seen.max()), median)
+        return cls(name, "number", (), float(seen.mean()), *inner_range(seen), median, outer_range(seen))
 
     def validate(self) -> None:
         if self.kind == "level":

@@ -40,9 +40,12 @@ _SHARE_OF_RANGE, _SHARE_OF_VALUE = 1e-6, 1e-12
 
 
 class Expression(Record, tag="expression"):
+    """``holds_extreme`` says whether ``source`` has a column's extreme value that very few rows have."""
+
     label: str
     source: str
     user_functions: tuple[UserObject, ...] = ()
+    holds_extreme: bool = False
 
     def validate(self) -> None:
         """Evaluation would refuse other code too, but only once someone predicts."""
@@ -106,11 +109,11 @@ class Expression(Record, tag="expression"):
         refuse_absent_levels(self.label, self.tree, table)
         refuse_overlooked_levels(self.tree, table)
         with self._interpreter(table) as interpreter:
-            tree = Freezer(interpreter).visit(parse(self.source))
+            freezer = Freezer(interpreter)
+            tree = freezer.visit(parse(self.source))
         called = {dotted(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
-        frozen = Expression(
-            self.label, ast.unparse(tree), tuple(item for item in self.user_functions if item.name in called)
-        )
+        used = tuple(item for item in self.user_functions if item.name in called)
+        frozen = Expression(self.label, ast.unparse(tree), used, freezer.holds_extreme)
         if not frozen.columns:
             raise SemiregError(f"{self.label} has one value for all rows. Remove it from the formula.")
         if frozen.user_functions:

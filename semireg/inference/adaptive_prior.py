@@ -1,4 +1,4 @@
-"""Fit the default prior to the information in the data. docs/methods.md gives the equations.
+"""Fit the default prior to the information in the data. docs/priors.md gives the equations.
 
 A normal prior per SD of a column fails in two ways. A long tail inflates the SD, so a real effect is shrunk.
 And where events are few, a wide prior leaves each coefficient inflated by the others. So the SD is taken with

@@ -97,6 +97,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         blocks=laplace.regression.blocks,
         gamma=laplace.gamma,
         sampler=solution.sampler,
+        disclosures=problem.disclosures,
     )
     return FitState(model, posterior, details, group_effects), training
 

@@ -1,6 +1,7 @@
 """Everything about a fit that can be read and checked before any long work."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from semireg.data.rows import FEW_GROUPS, Sample, check_groups, choose_rows, dropped_rows
 from semireg.data.source import Source
@@ -13,6 +14,7 @@ from semireg.formula.parser import Formula
 from semireg.inference.sandwich import eventful_clusters
 from semireg.model.model import outcome_table
 from semireg.terms import TERMS, Learner
+from semireg.terms.disclosure import disclosures
 from semireg.terms.group_effects import group_levels
 from semireg.terms.intercepts import InterceptsLearner, nested
 from semireg.terms.linear_learner import LinearLearner
@@ -47,6 +49,12 @@ class Problem:
     @property
     def cluster_count(self) -> int:
         return 0 if self.clusters is None else int(self.clusters.max() + 1)
+
+    @cached_property
+    def disclosures(self) -> tuple[str, ...]:
+        """What a saved model would reveal of single patients."""
+        products = (factors for learner in self.learners for factors in learner.products)
+        return tuple(dict.fromkeys([*disclosures(factors, self.sample.table) for factors in products]))
 
     @property
     def notices(self) -> tuple[Notice, ...]:

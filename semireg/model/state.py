@@ -16,6 +16,7 @@ class Details(Record, tag="details"):
     """``gamma`` has an entry for each of the regression's ``blocks``: the terms', then any of indicators.
 
     ``samples_scales`` is the method's, and ``ard`` says whether it gave each input a precision of its own.
+    ``disclosures`` say what the model reveals of single patients.
     """
 
     method: str
@@ -35,6 +36,7 @@ class Details(Record, tag="details"):
     blocks: tuple[Block, ...]
     gamma: Array
     sampler: dict[str, Array]
+    disclosures: tuple[str, ...] = ()
 
     def validate(self) -> None:
         require(self.nobs > 1, "rows")

@@ -26,12 +26,10 @@ def warn_if_unfamiliar(state: FitState, table: Table, found: Array) -> None:
     far = []
     for variable in state.model.variables:
         if variable.kind == "number" and table.size:
-            values, margin = table.raw(variable.name), FAR * (variable.high - variable.low)
-            if (
-                np.fmin.reduce(values) < variable.low - margin
-                or np.fmax.reduce(values) > variable.high + margin
-            ):
-                far.append(f"{variable.name} (fitted on {variable.low:g} to {variable.high:g})")
+            values, (low, high) = table.raw(variable.name), variable.outer or (variable.low, variable.high)
+            margin = FAR * (high - low)
+            if np.fmin.reduce(values) < low - margin or np.fmax.reduce(values) > high + margin:
+                far.append(f"{variable.name} (fitted on about {variable.low:g} to {variable.high:g})")
     flagged, count = int((found > 1).sum()), int((found >= 0).sum())
     if far:
         warn(

@@ -15,7 +15,10 @@ def save(state: FitState, path: str | os.PathLike[str]) -> None:
     target = _resolved(path)
     if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise SemiregError(f"cannot save to {str(path)!r}: name a file in a folder that exists.")
-    write_archive(encode(state), target)
+    try:
+        write_archive(encode(state), target)
+    except OSError as error:
+        raise SemiregError(f"cannot save to {str(path)!r}: {error.strerror or error}.") from error
 
 
 def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> FitState:
@@ -24,17 +27,21 @@ def load(path: str | os.PathLike[str], provide: Mapping[str, object]) -> FitStat
     if not _resolved(path).is_file():
         raise SemiregError(f"there is no file {str(path)!r}.")
     decoder = Decoder(provide)
-    with _resolved(path).open("rb") as file:
-        try:
+    try:
+        file = _resolved(path).open("rb")
+    except OSError as error:
+        raise SemiregError(f"cannot load {str(path)!r}: {error.strerror or error}.") from error
+    try:
+        with file:
             state = decoder.decode(migrate(*read_archive(file)))
-            if not isinstance(state, FitState):
-                raise ValueError("no fit inside")
-        except SemiregError as error:
-            raise SemiregError(f"cannot load {str(path)!r}: {error}") from error
-        except Exception as error:  # whatever is wrong with the file, the remedy is the same
-            raise SemiregError(
-                f"cannot load {str(path)!r}: it is damaged or is not a semireg model ({error!r:.200})."
-            ) from error
+        if not isinstance(state, FitState):
+            raise ValueError("no fit inside")
+    except SemiregError as error:
+        raise SemiregError(f"cannot load {str(path)!r}: {error}") from error
+    except Exception as error:  # whatever is wrong with the file, the remedy is the same
+        raise SemiregError(
+            f"cannot load {str(path)!r}: it is damaged or is not a semireg model ({error!r:.200})."
+        ) from error
     if decoder.lacking:
         example = ", ".join(f"{name!r}: {name}" for name in decoder.lacking)
         raise SemiregError(

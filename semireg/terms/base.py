@@ -198,6 +198,11 @@ class Learner(ABC):
     def prepare(cls, formula: Formula, table: Table, family: Family) -> list[Self]:
         """Check the formula's terms of this kind against the training rows, quickly."""
 
+    @property
+    def products(self) -> list[tuple[Expression, ...]]:
+        """The factors of each thing that it estimates, from which a fit learns what a file would reveal."""
+        return []
+
     def load(self, progress: bool) -> Learner:
         """Read files and fetch weights. All terms do this before any is trained, so no mistake waits."""
         return self

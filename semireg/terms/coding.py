@@ -31,6 +31,16 @@ def check_width(what: str, rows: int, columns: int) -> None:
         )
 
 
+def refuse_identifier(label: str, levels: tuple[str, ...], rows: int, many: int, rows_a_level: int) -> None:
+    """Refuse a factor that has ``many`` levels, with fewer than ``rows_a_level`` rows each on average."""
+    if len(levels) >= many and rows < rows_a_level * len(levels):
+        raise SemiregError(
+            f"{label} has {len(levels):,} different values in {rows:,} rows ({listing(levels, 3)}), so it "
+            "looks like an identifier. Remove it, pass it as groups=, or write cnn(...) if these are "
+            "image paths."
+        )
+
+
 class Coded(Record, tag="coded_factor"):
     """A factor. If categorical, ``coding`` has a row for each of its ``levels``."""
 
@@ -84,12 +94,7 @@ class Evaluated:
             raise SemiregError(
                 f"{self.label} is {found.names[0]!r} in every row used. Remove it from the formula."
             )
-        if count >= _MANY_LEVELS and table.size < _ROWS_A_LEVEL * count:
-            raise SemiregError(
-                f"{self.label} has {count:,} different values in {table.size:,} rows "
-                f"({listing(found.names, 3)}), so it looks like an identifier. Remove it, pass it as "
-                "groups=, or write cnn(...) if these are image paths."
-            )
+        refuse_identifier(self.label, found.names, table.size, _MANY_LEVELS, _ROWS_A_LEVEL)
         check_width(self.label, table.size, count)
         if "levels" not in self._options:
             return found.names

@@ -8,6 +8,7 @@ import numpy as np
 from semireg.data.table import Table
 from semireg.errors import SemiregError, listing
 from semireg.families import Family
+from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor
 from semireg.formula.parser import Formula
 from semireg.terms.base import TERMS, Columns, FitContext, Learner, Stage
@@ -43,6 +44,10 @@ class LinearLearner(Learner):
         if not products:
             raise SemiregError("the formula has no coefficient to estimate. Add a term or the intercept.")
         return [cls(_standardise(products, names, design, family), design)]
+
+    @property
+    def products(self) -> list[tuple[Expression, ...]]:
+        return [tuple(f.expression for f in item.factors) for item in self.term.products if item.factors]
 
     def learn(self, context: FitContext) -> FitContext:
         regression = linear_regression(

@@ -23,7 +23,7 @@ from semireg.inference.laplace import Laplace, approximate, row_information
 from semireg.inference.network import Layer, Trained, train
 from semireg.inference.regression import Block, Regression
 from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Relevance, Stage, Term
-from semireg.terms.coding import Coded, Evaluated, check_width
+from semireg.terms.coding import Coded, Evaluated, check_width, refuse_identifier
 from semireg.terms.linear_prior import SLOPE_SD
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
@@ -31,6 +31,8 @@ from semireg.util.progress import bar
 from semireg.util.records import Record, has_shape, require
 
 MOST_ROWS, _HIDDEN = 20_000, 8  # for the nets that predict linear columns
+# A net learns nothing but noise about so many levels with fewer rows each, and its file would list them.
+_MANY_LEVELS, _ROWS_A_LEVEL = 30, 10
 _INFORMED = 0.01  # the least information, beside the prior's 1, that a direction needs to be sampled
 _PRUNED_SD = 1e-5  # it stands for zero in a pruned input's alpha
 
@@ -121,6 +123,8 @@ class MLPLearner(CallLearner):
             raise SemiregError(f"{call.label} has no inputs. Name its columns, as in mlp(age, sex).")
         arguments = {argument.label: argument for argument in call.arguments}.values()
         factors = [Evaluated(Factor(argument), table) for argument in arguments]
+        for factor in factors:
+            refuse_identifier(factor.label, factor.levels, table.size, _MANY_LEVELS, _ROWS_A_LEVEL)
         coded = tuple(factor.coded(reduced=len(factor.levels) == 2) for factor in factors)
         check_width(call.label, table.size, (sum(len(factor.names) for factor in coded) + 2) * hidden)
         raw = Inputs(coded, np.zeros(1), np.ones(1))
@@ -131,6 +135,10 @@ class MLPLearner(CallLearner):
                 raise SemiregError(f"{factor.label} in {call.label} is constant in the rows used. Remove it.")
         spread = np.repeat(np.sqrt(np.add.reduceat(values.var(0), starts)), raw.sizes)
         return cls(call.label, replace(raw, means=values.mean(0), spread=spread), int(hidden))
+
+    @property
+    def products(self) -> list[tuple[Expression, ...]]:
+        return [(factor.expression,) for factor in self.inputs.factors]
 
     def learn(self, context: FitContext) -> FitContext:
         inputs, base = self.inputs.values(context.table), tuned(context.regression, context.groups)

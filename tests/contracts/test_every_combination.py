@@ -13,14 +13,13 @@ from semireg.inference.methods import METHODS
 FORMULA = formula_with(*TERM_EXAMPLES).replace("epochs=8", "epochs=2")
 
 
-# A model far too rich for its 240 rows earns these warnings, of few effective draws and of a high Pareto k.
-@pytest.mark.filterwarnings("ignore:MCMC is unreliable", "ignore:the variational approximation is poor")
+# Some approximations say, rightly, that they are poor for a model so rich beside its 240 rows.
+@pytest.mark.filterwarnings("ignore:the variational approximation is poor")
 @pytest.mark.parametrize("family", list(FAMILIES))
 @pytest.mark.parametrize("method", list(METHODS))
 def test_all_terms(method, family):
     data = study(family, "offset", "mlp", "|", rows=240)
-    settings = semireg.MCMC(chains=2, draws=500) if method == "mcmc" else method
-    fit = semireg.fit(FORMULA, data, settings, family=family)
+    fit = semireg.fit(FORMULA, data, method, family=family)
     assert fit.converged
     assert abs(fit.params["x"] - SLOPE) < 3.5 * fit.bse["x"] < 1
     text, new = str(fit.summary()), data.head(12).drop(columns=["y", "patient"])

@@ -99,6 +99,7 @@ def test_labels_that_are_not_yes_and_no_need_the_event(round_trip, tmp_path):
 
 
 @labelled
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_a_label_among_numbers_is_refused(round_trip, tmp_path):
     coded = DATA.assign(age=DATA.age.mask(DATA.index < 3, 999), grade=DATA.grade.mask(DATA.index < 9, 9))
     data = round_trip(coded, tmp_path, {"age": {999: "Unknown"}, "grade": {9: "Unknown"}})

@@ -132,6 +132,7 @@ def test_scores_use_the_fits_groups():
 
 
 @pytest.mark.parametrize("terms", ["age", "s(age)"])
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_a_level_of_one_row_does_not_spoil_the_scores(terms):
     data = simulate_cohort(300, seed=1).assign(kind=["rare"] + ["common"] * 299)
     fit = semireg.fit(f"thickness ~ {terms} + kind", data, "mle", family="gaussian")

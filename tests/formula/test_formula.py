@@ -160,6 +160,7 @@ center(hinge(age))
 
 
 @pytest.mark.parametrize("right", AS_IN_FORMULAIC)
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_linear_terms_match_formulaic(right, data, tmp_path):
     matrices = formulaic.model_matrix(f"y ~ {right}", data, context=globals())
     expected = OLS(data.y, pd.DataFrame(matrices.rhs).astype(float)).fit()
@@ -167,7 +168,7 @@ def test_linear_terms_match_formulaic(right, data, tmp_path):
     assert list(found.params.index) == list(expected.params.index)
     np.testing.assert_allclose(found.params, expected.params, rtol=1e-6, atol=1e-9)
     np.testing.assert_allclose(found.bse, expected.bse, rtol=1e-6)
-    found.save(tmp_path / "model")
+    found.save(tmp_path / "model", disclose=True)
     loaded = semireg.load(tmp_path / "model", {"hinge": hinge, "waves": waves, "band": band})
     for rows in (slice(None), slice(7, 8), slice(0)):
         np.testing.assert_allclose(loaded.predict(data[rows]), expected.fittedvalues[rows], atol=1e-7)
@@ -350,6 +351,7 @@ def test_a_function_may_return_objects_and_write_to_its_argument(data):
 
 
 @pytest.mark.parametrize("term", ["s(x)", "bs(x, df=5)", "cr(x, df=4, constraints='center')"])
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_smooths_continue_in_a_line_with_one_warning(term, data):
     found = fit(f"y ~ {term}", data.assign(y=data.y + np.sin(3 * data.x)))
     top = data.x.max()

@@ -36,13 +36,15 @@ def truncated_powers(x, knots):
         ("rcs(x, c(0.5, 1, 3))", [0.5, 1, 3]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_natural_splines_match_truncated_powers(term, knots):
     expected = OLS(DATA.y, truncated_powers(DATA.x, list(knots))).fit()
-    fit = reloaded(mle(f"y ~ {term}", DATA, family="gaussian"))
+    fit = reloaded(mle(f"y ~ {term}", DATA, family="gaussian"), disclose=True)
     for rows in (slice(None), slice(1), slice(0)):
         assert_allclose(fit.predict(DATA[rows]), expected.fittedvalues[rows], atol=1e-8)
 
 
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_ties_at_a_boundary_leave_the_knots_to_the_other_values():
     inside = DATA.tied[(DATA.tied > 0) & (DATA.tied < DATA.tied.max())]
     expected = smf.ols(f"y ~ bs(tied, knots={inside.quantile([1 / 3, 2 / 3]).tolist()})", DATA).fit()
@@ -52,6 +54,7 @@ def test_ties_at_a_boundary_leave_the_knots_to_the_other_values():
 @pytest.mark.parametrize(
     "term", ["bs({}, df=5)", "ns({}, 5)", "rcs({}, 6)", "cr({}, df=5, constraints='center')"]
 )
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
 def test_a_basis_fits_tied_values_or_names_the_ties(term):
     data = DATA.assign(five=DATA.tied.round().clip(0, 4))
     for column in ("tied", "I(-tied)", "tied.clip(0, 2)"):

@@ -15,6 +15,7 @@ METHODS = ["mle", "tmvi", "gauss_vi", "evidence_ard", "mcmc"]
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.filterwarnings("ignore:.*limit is off by 0.3")  # gauss_vi, for sites with 4 or 5 events
 def test_clustered_errors_on_isic(isic, method):
     fit = semireg.fit("target ~ age + sex + site", isic, method, groups="patient_id")
     found = fit.bse[["age", "sex[T.male]", "site[T.head/neck]"]]

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import subprocess
+import tempfile
 import time
 import zipfile
 from contextlib import suppress
@@ -16,6 +17,7 @@ import semireg
 from semireg import SemiregError
 from semireg.families.bernoulli import Bernoulli
 from semireg.inference.methods import toolchain
+from semireg.util.files import scratch_folder
 
 # Forking spares each process the imports, so these tests need POSIX.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -70,7 +72,7 @@ def test_a_full_disk_keeps_the_earlier_file(path):
 
     def work():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+        with pytest.raises(SemiregError, match=f"cannot save to .*model.*{os.strerror(errno.EFBIG)}"):
             LATER.save(path)
 
     assert status(start(work)) == 0
@@ -176,3 +178,44 @@ def test_a_failed_compilation_is_reported_and_not_kept(stan):
 def test_mcmc_without_cmdstan_says_so_before_it_reads_an_image(entry, home):
     with pytest.raises(SemiregError, match=r"semireg.install_stan\(\)"):
         entry("y ~ age + cnn(image)", DATA.assign(image=str(home / "absent.png")), method="mcmc")
+
+
+def test_an_old_cmdstan_is_passed_over_before_any_training(stan):
+    (stan / "cmdstan" / "makefile").write_text("CMDSTAN_VERSION := 2.36.0\n")
+    with pytest.raises(SemiregError, match=r"CmdStan 2\.37 or later.*install_stan"):
+        semireg.fit("y ~ age", DATA, "mcmc")
+    newer = stan / ".cmdstan" / "cmdstan-2.39.0"
+    (newer / "bin").mkdir(parents=True)
+    (newer / "bin" / "stanc").touch()
+    (newer / "makefile").write_text("CMDSTAN_VERSION := 2.39.0\n")
+    assert toolchain.find_cmdstan() == newer
+
+
+def test_rows_that_a_kill_leaves_behind_are_removed_by_the_next_run(tmp_path, monkeypatch):
+    def killed():
+        with scratch_folder() as folder:
+            (folder / "data.json").write_text("rows")
+            die()
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert status(start(killed)) == -signal.SIGKILL
+    assert list(tmp_path.glob("*/data.json"))
+    with scratch_folder() as in_use:
+        assert not list(tmp_path.glob("*/data.json"))
+        with scratch_folder():
+            assert in_use.is_dir()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_new_file_gets_the_rights_of_its_folder(path):
+    (path.parent / "plain").touch()
+    assert path.stat().st_mode == (path.parent / "plain").stat().st_mode
+
+
+def test_an_unreadable_file_is_named_with_the_cause(path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    monkeypatch.setattr(type(path), "open", refuse)
+    with pytest.raises(SemiregError, match=r"cannot load '.*model': Permission denied"):
+        semireg.load(path)

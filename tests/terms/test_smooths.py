@@ -94,3 +94,29 @@ def test_sampled_smoothness_widens_the_band():
         semireg.fit("y ~ s(x)", data, m, family="gaussian").predict(interval=True) for m in ("mle", "tmvi")
     )
     assert (sampled.upper - sampled.lower).mean() > 1.1 * (fixed.upper - fixed.lower).mean()
+
+
+@pytest.mark.parametrize("sign", [1, -1], ids=["right tail", "left tail"])
+@pytest.mark.parametrize("shape", [np.log, lambda x: x / 100], ids=["logarithm", "line"])
+def test_a_long_tail_leaves_the_curve_free_among_the_other_rows(shape, sign):
+    rng = np.random.default_rng(0)
+    x = 30 * np.exp(2 * rng.normal(size=1000))
+    fit = semireg.fit("y ~ s(x)", {"x": sign * x, "y": shape(x) + rng.normal(size=1000)}, family="gaussian")
+    points = np.quantile(x, [0.05, 0.25, 0.75, 0.95, 0.99])
+    found, truth = fit.curve("x", sign * 30, sign * points), shape(points) - shape(30)
+    np.testing.assert_allclose(found.difference, truth, atol=0.35)
+    assert ((found.lower - 0.1 < truth) & (truth < found.upper + 0.1)).all()
+
+
+def test_a_curve_of_a_long_tail_follows_the_units_and_continues_straight(tmp_path):
+    rng = np.random.default_rng(1)
+    x = np.exp(2 * rng.normal(size=300))
+    y, far = np.log(x) + rng.normal(size=300), x.max() * np.array([5, 6, 7])
+    fit, moved = (
+        semireg.fit("y ~ s(x)", {"x": each, "y": y}, "mle", family="gaussian") for each in (x, 1e3 * x + 5)
+    )
+    np.testing.assert_allclose(fit.fittedvalues, moved.fittedvalues, atol=1e-5)
+    fit.save(tmp_path / "model")
+    with pytest.warns(semireg.SemiregWarning, match="extrapolations"):
+        beyond = semireg.load(tmp_path / "model").predict({"x": far})
+    assert np.diff(beyond, 2)[0] == pytest.approx(0, abs=1e-8)

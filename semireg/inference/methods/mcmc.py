@@ -2,12 +2,10 @@
 
 import json
 import logging
-import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +22,7 @@ from semireg.inference.posterior import Posterior
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.inference.target import Target, coordinates
 from semireg.util.arrays import Array
+from semireg.util.files import scratch_folder
 from semireg.util.notices import Notice
 from semireg.util.progress import visible
 
@@ -96,8 +95,8 @@ class MCMC(Method):
         tuning = _HIERARCHICAL if len(target.space.log_sd) or laplace.layout.has_group_sd else _PLAIN
         work = len(laplace.likelihood.response) * self.draws * self.chains * tuning.cost
         # The folder holds the rows, so it must not linger.
-        with tempfile.TemporaryDirectory() as folder, _quiet():
-            path = Path(folder) / "data.json"
+        with scratch_folder() as folder, _quiet():
+            path = folder / "data.json"
             path.write_text(json.dumps(stan_data(laplace, target), default=lambda array: array.tolist()))
             with warnings.catch_warnings(action="ignore"):  # on import, in notebooks that lack widgets
                 model = CmdStanModel(exe_file=executable(type(laplace.regression.family)))
@@ -114,7 +113,7 @@ class MCMC(Method):
                         seed=run.seed,
                         sig_figs=9,
                         parallel_chains=run.n_jobs if run.n_jobs and run.n_jobs > 0 else None,
-                        output_dir=Path(folder) / str(acceptance),
+                        output_dir=folder / str(acceptance),
                         show_progress=work > _LONG_RUN and visible(run.progress),
                     )
                 except RuntimeError as error:

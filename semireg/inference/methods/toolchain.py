@@ -3,12 +3,14 @@
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 lazy import cmdstanpy
+lazy from cmdstanpy.utils.cmdstan import make_command
 lazy from filelock import FileLock
 
 from semireg.errors import SemiregError
@@ -16,13 +18,15 @@ from semireg.families import FAMILIES, Family
 from semireg.inference.methods.stan_program import stan_program
 from semireg.util.files import cache_folder, replacing
 
+OLDEST_CMDSTAN = (2, 37)  # that cmdstanpy runs
+_OLDEST = ".".join(map(str, OLDEST_CMDSTAN))
 _EXTENSION = ".exe" if os.name == "nt" else ""
 
 
 def install_stan() -> Path:
     """Set up CmdStan for ``method="mcmc"`` and compile semireg's program. Returns CmdStan's folder.
 
-    Takes an existing installation if there is one; else conda-forge's build, where micromamba, mamba
+    Takes an existing installation if it is new enough; else conda-forge's build, where micromamba, mamba
     or conda is on the path; else runs cmdstanpy's installer, which needs make and a C++ compiler.
     """
     _home().mkdir(exist_ok=True)
@@ -41,9 +45,15 @@ def find_cmdstan() -> Path | None:
     ]
     ours = [_environment() / "bin" / "cmdstan"] if (_environment() / "complete").exists() else []
     others = sorted(_home().glob("cmdstan-*"), reverse=True)
-    return next(
-        (path for path in (*named, *ours, *others) if (path / "bin" / f"stanc{_EXTENSION}").is_file()), None
-    )
+    built = (path for path in (*named, *ours, *others) if (path / "bin" / f"stanc{_EXTENSION}").is_file())
+    return next((path for path in built if _version(path) >= OLDEST_CMDSTAN), None)
+
+
+def _version(cmdstan: Path) -> tuple[int, ...]:
+    """From its makefile, where cmdstanpy reads it too."""
+    makefile = cmdstan / "makefile"
+    found = makefile.is_file() and re.search(rb"CMDSTAN_VERSION := (\d+)\.(\d+)", makefile.read_bytes())
+    return tuple(map(int, found.groups())) if found else OLDEST_CMDSTAN
 
 
 def executable(family: type[Family]) -> Path:
@@ -51,8 +61,8 @@ def executable(family: type[Family]) -> Path:
     cmdstan = find_cmdstan()
     if cmdstan is None:
         raise SemiregError(
-            "method='mcmc' needs CmdStan, which was not found. Run semireg.install_stan() once, "
-            "or use method='tmvi'."
+            f"method='mcmc' needs CmdStan {_OLDEST} or later, which was not found. Run "
+            "semireg.install_stan() once, or use method='tmvi'."
         )
     made = (cmdstan / "bin" / f"stanc{_EXTENSION}").stat().st_mtime_ns
     program = stan_program(family)
@@ -78,9 +88,9 @@ def _download() -> Path:
     manager = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if manager and os.name != "nt":
         shutil.rmtree(_environment(), ignore_errors=True)  # left by an interrupted installation
-        channel = ["--override-channels", "--channel", "conda-forge"]
+        package = ["--override-channels", "--channel", "conda-forge", f"cmdstan>={_OLDEST}"]
         _run(
-            [manager, "create", "--yes", "--quiet", "--prefix", str(_environment()), *channel, "cmdstan"],
+            [manager, "create", "--yes", "--quiet", "--prefix", str(_environment()), *package],
             "installing CmdStan",
         )
         (_environment() / "complete").touch()
@@ -96,6 +106,7 @@ def _download() -> Path:
 
 def compile_program(program: str, cmdstan: Path, path: Path) -> None:
     """Build in a temporary folder, so that ``path`` appears whole or not at all."""
+    make = make_command()  # on Windows this also puts cmdstanpy's compiler on the path
     # conda's CmdStan works only with its environment's compiler, which nothing has activated for us.
     compilers = sorted([*cmdstan.parent.glob("*-conda-*-c++"), *cmdstan.parent.glob("*-apple-*-clang++")])
     environment = dict(os.environ)
@@ -109,7 +120,7 @@ def compile_program(program: str, cmdstan: Path, path: Path) -> None:
         source.write_text(program, encoding="utf-8")
         built = source.with_suffix(_EXTENSION)
         command = [
-            os.environ.get("MAKE", "make"),
+            make,
             "STANCFLAGS=--O1",
             # STAN_NO_RANGE_CHECKS itself would build files inside CmdStan, which a kill leaves half written.
             "CXXFLAGS_NO_RANGE_CHECKS=-DSTAN_NO_RANGE_CHECKS",

@@ -9,6 +9,13 @@ from scipy.special import softmax
 from semireg.errors import check_count, check_flag
 from semireg.inference.diagnostics import pareto_k
 from semireg.inference.flow import Flow, fit_flow
+from semireg.inference.importance import (
+    effective_size,
+    limit_error,
+    reported_values,
+    resample,
+    truncated_weights,
+)
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, Method, Run, Solution
 from semireg.inference.posterior import DRAWS, IndependentComponents, Posterior
@@ -32,7 +39,10 @@ CORRECTING = 32_768  # draws that are importance-resampled where the flow alone 
 _CORRECTING_BUDGET = 10**8
 _SKEWED = 0.8
 _LOW_EFFICIENCY, _LOW_EFFICIENCY_IF_CHEAP = 0.8, 0.92
-_HIGH_KHAT = 0.7  # Vehtari et al. (2024)
+# Above these efficiencies no limit is far off. A Gaussian also errs by skewness, which lowers it little.
+_EXACT_ENOUGH, _GAUSSIAN_ENOUGH = 0.9, 0.97
+_ENOUGH_TO_CHECK, _ENOUGH_TO_RESAMPLE = 30, 1000  # effective draws
+_LARGEST_ERROR = 0.25  # of a 95% limit, in SDs
 _NARROW = 0.9  # a mean-field SD, as a share of the one with correlations
 
 
@@ -92,35 +102,38 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
     z = normal_draws(DRAWS, space.size, run.seed)
     posterior = _posterior(laplace, space, flow, flow.transform(z))
     log_weights = _log_weights(target, flow, z[: _CHECKED if cost < _COSTLY else _CHECKED_IF_COSTLY])
-    khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
-    diagnostics = {"elbo": float(log_weights.mean()), "khat": khat, "importance_efficiency": efficiency}
+    diagnostics = {"elbo": float(log_weights.mean())} | _describe(log_weights)
+    efficiency = diagnostics["importance_efficiency"]
     enough = _LOW_EFFICIENCY_IF_CHEAP if cost < _CHEAP else _LOW_EFFICIENCY
     falls_short = np.abs(flow.independent_components()[1]).max() > _SKEWED or efficiency < enough
-    if degree and not meanfield and falls_short and cost * CORRECTING < _CORRECTING_BUDGET:
+    fault = ""
+    if efficiency < (_EXACT_ENOUGH if degree else _GAUSSIAN_ENOUGH):
+        fault = _fault(laplace, posterior.draws[: len(log_weights)], log_weights)
+    if degree and not meanfield and (falls_short or fault) and cost * CORRECTING < _CORRECTING_BUDGET:
         # With very few events the posterior bends, which no linear map follows. Weighting the draws does.
         z = normal_draws(CORRECTING, space.size, run.seed)
         log_weights = _log_weights(target, flow, z)
-        khat, efficiency = pareto_k(log_weights), _efficiency(log_weights)
-        diagnostics |= {"khat": khat, "importance_efficiency": efficiency}
-        if not _is_poor(khat, efficiency) and efficiency * CORRECTING > DRAWS / 2:
-            theta, log_sds = space.parameters(flow.transform(z[_resample(log_weights, run.seed)]))
-            posterior = Posterior.from_draws(theta, laplace.block_sds(log_sds))
+        diagnostics |= _describe(log_weights)
+        weights = truncated_weights(log_weights)
+        if effective_size(weights) > _ENOUGH_TO_RESAMPLE:
+            theta, log_sds = space.parameters(flow.transform(z[resample(weights, DRAWS, run.seed)]))
+            posterior, fault = Posterior.from_draws(theta, laplace.block_sds(log_sds)), ""
             diagnostics["resampled_from"] = CORRECTING
-    notices = []
-    if _is_poor(khat, efficiency):
-        remedy = "method='mcmc'" if degree else "method='tmvi' or 'mcmc'"
-        text = (
-            f"the variational approximation is poor (Pareto k = {khat:.2f}, above {_HIGH_KHAT}), so "
-            f"intervals may be too narrow. Use {'meanfield=False' if meanfield else remedy}."
-        )
-        notices.append(Notice("poor_approximation", text))
-    elif meanfield and (ratio := _narrowest(posterior, laplace)) < _NARROW:
+    notices: tuple[Notice, ...] = ()
+    if meanfield and (ratio := _narrowest(posterior, laplace)) < _NARROW:
         text = (
             "the mean-field approximation is poor: it ignores correlations, so intervals have as little as "
-            f"{ratio:.0%} of their proper width. Use meanfield=False."
+            f"{ratio:.0%} of their proper width (Pareto k = {diagnostics['khat']:.2f}). Use meanfield=False."
         )
-        notices.append(Notice("narrow_meanfield", text))
-    return Solution(posterior, diagnostics, converged, tuple(notices))
+        notices = (Notice("narrow_meanfield", text),)
+    elif fault:
+        remedy = "method='mcmc'" if degree else "method='tmvi' or 'mcmc'"
+        text = (
+            f"the variational approximation is poor: {fault} (Pareto k = {diagnostics['khat']:.2f}). "
+            f"Use {'meanfield=False' if meanfield else remedy}."
+        )
+        notices = (Notice("poor_approximation", text),)
+    return Solution(posterior, diagnostics, converged, notices)
 
 
 def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
@@ -129,9 +142,21 @@ def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
     return float(np.sqrt(eigvalsh(posterior.covariance[linear], laplace.covariance[linear])[0]))
 
 
-def _is_poor(khat: float, efficiency: float) -> bool:
-    # Pareto k ignores scale, so it can be high for weights that hardly vary, from an all but exact fit.
-    return khat > _HIGH_KHAT and efficiency < _LOW_EFFICIENCY
+def _describe(log_weights: Array) -> dict[str, float]:
+    efficiency = effective_size(softmax(log_weights)) / len(log_weights)
+    return {"khat": pareto_k(log_weights), "importance_efficiency": efficiency}
+
+
+def _fault(laplace: Laplace, theta: Array, log_weights: Array) -> str:
+    """What the importance weights show to be wrong with these draws' intervals, if anything.
+
+    Pareto k alone will not do. It is often high for the tails of a prior SD, on which no result depends.
+    """
+    weights = truncated_weights(log_weights)
+    if effective_size(weights) < _ENOUGH_TO_CHECK:
+        return "it is too far from the posterior for its intervals to be checked"
+    error = limit_error(reported_values(laplace, theta), weights)
+    return f"a 95% limit is off by {error:.1f} SD or more" if error > _LARGEST_ERROR else ""
 
 
 def _log_weights(target: Target, flow: Flow, z: Array) -> Array:
@@ -141,23 +166,6 @@ def _log_weights(target: Target, flow: Flow, z: Array) -> Array:
             for rows in chunks(len(z), _CHECKED)
         ]
     return np.nan_to_num(np.concatenate(parts), nan=-1e100, neginf=-1e100)
-
-
-def _efficiency(log_weights: Array) -> float:
-    """The effective sample size of the importance weights, as a share of their number."""
-    weights = softmax(log_weights)
-    return float(1 / (len(weights) * weights @ weights))
-
-
-def _resample(log_weights: Array, seed: int) -> Array:
-    """About ``DRAWS`` places, each taken as often as its weight says, rounded at random.
-
-    Each is rounded alone, so a change in the last digits of the data changes no pick.
-    """
-    rng = np.random.default_rng(seed)
-    times = (DRAWS * softmax(log_weights) + rng.random(len(log_weights))).astype(int)
-    picked = rng.permutation(np.repeat(np.arange(len(times)), times))
-    return picked[: len(picked) // 4 * 4]  # to_arviz splits them into four chains
 
 
 def _placed(likelihood: SubsampledLikelihood, device: Device, work: int) -> SubsampledLikelihood:

@@ -1,0 +1,40 @@
+"""Fits by the packages of peer-requirements.txt, in their own environment. ``peers.py`` runs this.
+
+Usage: python peer_fits.py NAME FOLDER [ARGUMENT ...]. It reads FOLDER/d.csv and writes FOLDER/result.npz.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from common import timed
+
+
+def bambi_draws(data, formula, sd):
+    """The seconds of a warm fit, and (chains, draws, coefficients)."""
+    import bambi
+
+    def work():
+        prior = bambi.Prior("Normal", mu=0, sigma=float(sd))
+        priors = {"Intercept": prior, "common": prior}
+        model = bambi.Model(formula, data, family="bernoulli", priors=priors, center_predictors=False)
+        return model.fit(inference_method="nutpie", chains=4, draws=1000, progressbar=False, random_seed=0)
+
+    elapsed, result = timed(work, repeats=2, budget=25)
+    names = ["Intercept", *formula.split(" ~ ")[1].split(" + ")]
+    return elapsed, np.concatenate([np.atleast_3d(result.posterior[name]) for name in names], axis=2)
+
+
+def pygam_risks(data, *ages):
+    from pygam import LogisticGAM, s
+
+    x, y = data[["age"]].to_numpy(), data.target.to_numpy()
+    elapsed, model = timed(lambda: LogisticGAM(s(0, n_splines=10)).gridsearch(x, y, progress=False), 2)
+    return elapsed, model.predict_mu(np.array(ages, float)[:, None])
+
+
+if __name__ == "__main__":
+    name, folder, *arguments = sys.argv[1:]
+    elapsed, result = globals()[name](pd.read_csv(Path(folder) / "d.csv"), *arguments)
+    np.savez(Path(folder) / "result.npz", elapsed=elapsed, result=result)

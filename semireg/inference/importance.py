@@ -1,0 +1,54 @@
+"""Importance weights of an approximation's draws: how far off its intervals are, and resampling by them."""
+
+import numpy as np
+from scipy.special import softmax
+
+from semireg.inference.laplace import Laplace
+from semireg.util.arrays import Array
+
+_LIMITS = (0.025, 0.975)
+_LIMIT_SE = 2.7  # of such a quantile of a normal variable, in its SDs, times the root of the draws
+_ROWS_CHECKED = 16
+
+
+def truncated_weights(log_weights: Array) -> Array:
+    """Weights that sum to 1, first capped at the root of their number times their mean (Ionides 2008)."""
+    weights = softmax(log_weights).clip(max=len(log_weights) ** -0.5)
+    return weights / weights.sum()
+
+
+def effective_size(weights: Array) -> float:
+    """Of weights that sum to 1."""
+    return float(1 / (weights @ weights))
+
+
+def reported_values(laplace: Laplace, theta: Array) -> Array:
+    """What users see of these draws: the linear weights, the scales, and the link scale at a few rows.
+
+    Single weights of splines and networks are left out, since no result rests on one of them.
+    """
+    layout, design = laplace.layout, laplace.regression.design
+    rows = design[np.linspace(0, len(design) - 1, _ROWS_CHECKED).astype(int)]
+    scales = np.exp(theta[:, layout.scales])
+    return np.hstack([theta[:, layout.linear], scales, theta[:, layout.weights] @ rows.T])
+
+
+def limit_error(values: Array, weights: Array) -> float:
+    """The most that weighting moves a 95% limit of any column, in SDs, less two Monte Carlo errors."""
+    order = np.argsort(values, axis=0)
+    ordered, mass = np.take_along_axis(values, order, 0), weights[order].cumsum(0)
+    columns, count = np.arange(values.shape[1]), len(values)
+    moves = [ordered[(mass < limit).sum(0), columns] - ordered[int(limit * count)] for limit in _LIMITS]
+    noise = _LIMIT_SE * np.sqrt(max(1 / effective_size(weights) - 1 / count, 0))
+    return float((np.abs(moves) / values.std(0).clip(1e-300)).max() - 2 * noise)
+
+
+def resample(weights: Array, count: int, seed: int) -> Array:
+    """About ``count`` places, each taken as often as its weight says, rounded at random.
+
+    Each is rounded alone, so a change in the last digits of the data changes no pick.
+    """
+    rng = np.random.default_rng(seed)
+    times = (count * weights + rng.random(len(weights))).astype(int)
+    picked = rng.permutation(np.repeat(np.arange(len(times)), times))
+    return picked[: len(picked) // 4 * 4]  # to_arviz splits them into four chains

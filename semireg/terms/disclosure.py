@@ -1,0 +1,48 @@
+"""What a saved term would reveal of single patients.
+
+The coefficient of a level with one row gives that row's outcome away, and the mean of a column with one
+non-zero value gives that value.
+"""
+
+import numpy as np
+
+from semireg.data.ranges import FEWEST_ROWS, usual_value
+from semireg.data.table import Levels, Table
+from semireg.errors import listing
+from semireg.formula.expression import Expression
+
+
+def refusal(reasons: tuple[str, ...]) -> str:
+    return (
+        f"since its file would reveal single patients' values or outcomes: {listing(reasons, 4)}. Merge rare "
+        "levels or change those terms. If the file stays as private as the data, save with disclose=True."
+    )
+
+
+def disclosures(factors: tuple[Expression, ...], table: Table) -> list[str]:
+    """The reasons, in words, for the product of these factors."""
+    found = [
+        f"{factor.label} holds the least or greatest value of its column (give its bounds as numbers)"
+        for factor in factors
+        if factor.holds_extreme
+    ]
+    levels, counted = [], np.ones(table.size, bool)
+    for values in (factor.evaluate(table) for factor in factors):
+        if isinstance(values, Levels):
+            levels.append(values)
+        elif values.ndim == 1 and (usual := usual_value(values)) is not None:
+            counted &= values != usual
+    label = ":".join(factor.label for factor in factors)
+    if not levels:
+        if 0 < (count := np.count_nonzero(counted)) < FEWEST_ROWS:
+            found.append(f"{label} has one value in all but {count} of the rows")
+        return found
+    shape = [len(each.names) for each in levels]
+    counts = np.bincount(np.ravel_multi_index([each.codes for each in levels], shape)[counted])
+    if len(rare := np.flatnonzero((counts > 0) & (counts < FEWEST_ROWS))):
+        cells = zip(*np.unravel_index(rare, shape), strict=True)
+        names = (
+            ":".join(each.names[code] for each, code in zip(levels, cell, strict=True)) for cell in cells
+        )
+        found.append(f"{label} has fewer than {FEWEST_ROWS} rows at {listing(map(repr, names), 3)}")
+    return found
