@@ -62,6 +62,7 @@ class Family(Record):
     multi_predictor: ClassVar[bool] = False
     predicts_risk: ClassVar[bool] = False  # whether a prediction is the probability of one event
     least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD
+    long_tailed_mean: ClassVar[bool] = False  # whether a mean over its posterior rests on extreme draws
     intercept_absorbed_by: ClassVar[str | None] = None  # parameters that are reported in its place
     # If this family fixes the variance at the mean, the one to use where counts vary more.
     overdispersed_alternative: ClassVar[str | None] = None

@@ -104,6 +104,7 @@ class Poisson(Counts, tag="family.poisson"):
 class NegativeBinomial(Counts, tag="family.negbinomial"):
     name = "negbinomial"
     parameters = ("dispersion",)
+    long_tailed_mean = True
     stan = StanCode(
         """
         real shape = exp(-aux[1]);

@@ -20,6 +20,7 @@ from semireg.inference.separation import runaway_direction
 from semireg.model.allowance import find_allowance
 from semireg.model.group_average import GroupAverage
 from semireg.model.model import Model
+from semireg.model.moderation import variance_share
 from semireg.model.problem import Problem
 from semireg.model.profile import TableProfile
 from semireg.model.state import Details, FitState
@@ -79,6 +80,9 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         average = _group_average(model, posterior, group_effects, training, method)
         model = replace(model, group_average=average)
         notices += () if average.normal else (_not_normal(model),)
+    elif problem.family.long_tailed_mean and not posterior.is_frequentist:
+        share = variance_share(problem.family.link, posterior, design, problem.response)
+        model = replace(model, variance_share=share)
     details = Details(
         method=method.name,
         title=_title(method, solution),

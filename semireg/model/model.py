@@ -56,6 +56,7 @@ class Model(Record, tag="model"):
     profile: TableProfile
     allowance: Allowance | None = None
     group_average: GroupAverage | None = None
+    variance_share: float | None = None  # see ``model.moderation``
 
     def validate(self) -> None:
         kinds = {variable.name: variable.kind for variable in self.variables}

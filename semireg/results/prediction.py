@@ -15,6 +15,7 @@ from semireg.inference.merging import distinct
 from semireg.inference.posterior import quantiles
 from semireg.inference.small_sample import widening
 from semireg.model.model import Design
+from semireg.model.moderation import moderated_mean
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results import novelty
@@ -117,6 +118,8 @@ def summarise(state: FitState, design: Design, codes: Array | None, request: Req
     found = posterior.summarise(
         design.values, request.probabilities, design.offset, link, design.disagreement
     )
+    if link and model.variance_share is not None:
+        found[:, 0] = moderated_mean(family.link, posterior, design, model.variance_share)
     return found[..., None]
 
 
