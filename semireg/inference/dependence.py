@@ -26,7 +26,7 @@ def allow_for_dependence(solution: Solution, laplace: Laplace, clusters: Array |
         is_plain_mle = posterior.is_frequentist and regression.group is None  # stays as in statsmodels
         notice = _overdispersed(regression, ratio, is_widened=not is_plain_mle)
         if not is_plain_mle:
-            posterior = robust(posterior, laplace, None, contrasts)
+            posterior = robust(posterior, laplace, None, contrasts, ratio)
         return replace(solution, posterior=posterior, notices=(*solution.notices, notice))
     if solution.refitted:
         posterior = with_degrees(posterior, contrasts, between_group_df(laplace, contrasts))

@@ -6,7 +6,7 @@ identity. There, leaving out a cluster with score ``u`` and information ``H`` mo
 ``(I - H)^-1 u``.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -32,11 +32,13 @@ _SCARCE = 0.05  # a variance on the link scale. That of a log rate is 1 / events
 _DF_A_CLUSTER = 2
 
 
-def robust(posterior: Posterior, laplace: Laplace, clusters: Array | None, contrasts: Array) -> Posterior:
+def robust(
+    posterior: Posterior, laplace: Laplace, clusters: Array | None, contrasts: Array, dispersion: float = 1.0
+) -> Posterior:
     """The posterior with the jackknife's covariance, and with t intervals for the ``contrasts`` of weights.
 
     ``clusters`` has a code for each row, and does not split a random intercept's group. With None, each
-    independent unit is a cluster: a row, or such a group.
+    independent unit is a cluster: a row, or such a group. ``dispersion`` is that of overdispersed counts.
     """
     regression, width = laplace.regression, laplace.regression.width
     likelihood, root = likelihood_of(regression, merge=False), _root(laplace)
@@ -67,6 +69,11 @@ def robust(posterior: Posterior, laplace: Laplace, clusters: Array | None, contr
     stretch = np.eye(len(root)) + root @ change @ root.T @ laplace.precision * laplace.free
     eventful = eventful_clusters(regression.response, by_row)
     most = max(min(count - 1, _DF_A_CLUSTER * (eventful - 1)), 1)
+    if dispersion > 1 and regression.group is None:
+        # The excess variance grows with the mean, so the rows with the largest counts weigh even more.
+        information = replace(
+            information, weights=weights * (1 + (dispersion - 1) * weights / weights.mean())
+        )
     df = _DF_A_CLUSTER * information.effective_clusters(contrasts @ root[:width, :width])
     return with_degrees(posterior.rescaled(stretch), contrasts, df.clip(1, most))
 
@@ -154,6 +161,7 @@ class _Information:
             return np.full(len(units), least)
         shares = _sums(self.owner, self.count, self.weights) @ np.square(self.rows @ units.T)
         # What the clusters' shares leave of 1 is the prior's, which is known exactly.
+        shares /= shares.sum(0).clip(1)
         return 1 / np.einsum("ij,ij->j", shares, shares).clip(1e-12)
 
 
