@@ -47,6 +47,11 @@ def covers(fit, name, truth=0.0):
     return lower <= truth <= upper
 
 
+def fit_with(allowance, data, method, family):
+    formula, groups = ("y ~ t", "g") if allowance == "groups=" else (f"y ~ t + {allowance}", None)
+    return semireg.fit(formula, data, method, family=family, groups=groups)
+
+
 def against_jackknife(data, family, method):
     """Coverage, and the width beside that of CR3 with t on one fewer than the clusters."""
     fit = semireg.fit("y ~ t", data, method, family=family, groups="g")
@@ -66,6 +71,13 @@ def few_with_events(rng, method, exposure):
     return against_jackknife(pd.DataFrame({"g": g, "t": t[g], "y": 1 * (g < 5)}), "bernoulli", method)
 
 
+def extreme_rates(rng, allowance):
+    """Counts of 60 patients whose log rates have SD 1.5, so that a few patients have most of the events."""
+    return (
+        covers(fit_with(allowance, centres(rng, "poisson", np.full(60, 8), 30, 1.5), "mle", "poisson"), "t"),
+    )
+
+
 def by_centre(rng, family, method, sd=0.5, equal=True):
     """Six centres, of which three are treated."""
     data = centres(rng, family, np.full(6, 30) if equal else 5 + skewed_sizes(rng, 6, 20), 3, sd)
@@ -77,8 +89,7 @@ def three_centres(rng, family, method, sd=0.6, equal=True, allowance="(1 | g)"):
     sizes = np.full(3, 80) if equal else np.array([15, 45, 180])
     data = centres(rng, family, sizes, 0, sd, -2.0 if family == "bernoulli" else 0.0)
     data["t"] = np.arange(len(data)) % 2
-    formula, groups = ("y ~ t", "g") if allowance == "groups=" else (f"y ~ t + {allowance}", None)
-    fit = semireg.fit(formula, data, method, family=family, groups=groups)
+    fit = fit_with(allowance, data, method, family)
     effect, ratio = fit.marginal_effects(data.head(2)).loc["t"], fit.predict(data).mean() / data.y.mean()
     return ratio, abs(ratio - 1), effect.lower < 0 < effect.upper
 
@@ -164,6 +175,7 @@ STUDIES = {
         ("Coverage", "Width over CR3's"),
         [("mle", "normal"), ("tmvi", "normal"), ("mle", "log-normal")],
     ),
+    extreme_rates: (("Coverage",), [("groups=",), ("(1 | g)",)]),
     by_centre: (
         ("False positives",),
         [
@@ -233,4 +245,6 @@ if __name__ == "__main__":
             for setting in settings:
                 if part in (label := ", ".join(map(str, setting))):
                     found = results(study, setting, int(runs))
-                    print_row(label, len(found), *(f"{value:.3f}" for value in found.mean(0)))
+                    print_row(
+                        label.replace("|", "\\|"), len(found), *(f"{value:.3f}" for value in found.mean(0))
+                    )
