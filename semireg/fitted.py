@@ -28,6 +28,7 @@ lazy from semireg import storage
 lazy from semireg.evaluation import cut_offs, reading, scoring
 lazy from semireg.evaluation.reading import Groups
 lazy from semireg.results import effects, export, marginal, novelty, prediction
+lazy from semireg.results.image_shares import image_shares
 
 
 class Fit(Plots):
@@ -294,6 +295,14 @@ class Fit(Plots):
         for rows, part, design in prediction.batches(self._state, table):
             scores[rows] = novelty.scores(self._state, part, design)
         return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
+
+    def image_shares(self, data: Data, column: str | None = None) -> pd.DataFrame:
+        """For each image of each row: its ``share`` of the nets' attention, and its ``effect`` alone.
+
+        The effect is on the link scale, measured from the average training row. The index is the row and
+        the image's place in its list, counting from 0 and without missing entries.
+        """
+        return image_shares(self._state, data, column)
 
     def to_arviz(self, log_likelihood: bool | None = None) -> DataTree:
         """The draws as ArviZ takes them.

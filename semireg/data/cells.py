@@ -1,5 +1,9 @@
 """Read a column's cells as numbers, levels or images, whatever type holds them."""
 
+from collections.abc import Collection
+from numbers import Real
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray
@@ -79,14 +83,31 @@ def levels_to_numbers(name: str, levels: Levels, index: pd.Index) -> Array:
 
 
 def to_images(column: pd.Series) -> Array:
-    """The cells as they are, but None where missing, and paths without stray spaces."""
+    """The cells as they are, but None where missing, paths without stray spaces, and lists as tuples."""
+    return objects([_image_cell(cell) for cell in column.array])
 
-    def clean(cell: object) -> object:
-        if isinstance(cell, str):
-            return cell.strip() or None
-        return None if pd.api.types.is_scalar(cell) and pd.isna(cell) else cell
 
-    return objects([clean(cell) for cell in column.array])
+def is_image_list(cell: object) -> bool:
+    """Parquet, polars and ``groupby`` give a list of paths as an array or a Series."""
+    if isinstance(cell, np.ndarray | pd.Series | ExtensionArray):
+        return cell.ndim == 1 and (cell.dtype.kind in "OUT" or not len(cell))
+    return isinstance(cell, list | tuple | set | frozenset) and not _is_nested_pixels(cell)
+
+
+def _is_nested_pixels(cell: Collection[object]) -> bool:
+    """As ``tolist()`` gives a picture."""
+    line = next(iter(cell), None)
+    while isinstance(line, list | tuple) and line and isinstance(line[0], list | tuple):
+        line = line[0]
+    return isinstance(line, list | tuple | np.ndarray) and len(line) > 0 and isinstance(line[0], Real)
+
+
+def _image_cell(cell: Any) -> object:
+    if isinstance(cell, str):
+        return cell.strip() or None
+    if is_image_list(cell):
+        return tuple(image for image in map(_image_cell, cell) if image is not None) or None
+    return None if pd.api.types.is_scalar(cell) and pd.isna(cell) else cell
 
 
 def to_values(name: str, column: pd.Series, *, any_text: bool = False) -> Values:

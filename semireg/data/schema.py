@@ -30,6 +30,7 @@ class Variable(Record, tag="variable"):
     high: float = 0.0
     fill: float | None = None
     outer: tuple[float, float] | None = None
+    has_lists: bool = False  # of images
 
     @classmethod
     def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> Variable:
@@ -37,7 +38,7 @@ class Variable(Record, tag="variable"):
             mode = float(values.counts().argmax())
             return cls(name, "level", values.names, mode, fill=mode if impute else None)
         if values.dtype == object:
-            return cls(name, "image")
+            return cls(name, "image", has_lists=any(isinstance(cell, tuple) for cell in values))
         seen = values[~np.isnan(values)] if impute else values
         # Halfway between two levels would be a level of its own.
         median = float(np.quantile(seen, 0.5, method="lower" if discrete else "linear")) if impute else None
@@ -73,7 +74,8 @@ def empty_table(variables: tuple[Variable, ...]) -> Table:
 def read_new(variables: tuple[Variable, ...], data: Data) -> Table:
     """Every row of ``data``, incomplete ones included."""
     images = [variable.name for variable in variables if variable.kind == "image"]
-    columns, index = Source(data).select([variable.name for variable in variables], images)
+    lists = [variable.name for variable in variables if variable.has_lists]
+    columns, index = Source(data).select([variable.name for variable in variables], images, lists)
     found = {variable.name: variable.read(columns[variable.name]) for variable in variables}
     # Fitting never saw the levels of the rows that it dropped, and those rows get no prediction anyway.
     incomplete = ~Table({v.name: found[v.name] for v in variables if v.fill is None}, index).complete()

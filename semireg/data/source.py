@@ -41,9 +41,9 @@ class Source:
         self.names = [str(key) for key in self._keys]
 
     def select(
-        self, names: Collection[str], images: Collection[str] = ()
+        self, names: Collection[str], images: Collection[str] = (), lists: Collection[str] = ()
     ) -> tuple[dict[str, pd.Series], pd.Index]:
-        """The named columns, and the caller's labels for the rows."""
+        """The named columns, and the caller's labels for the rows. ``lists`` had several images a row."""
         columns = {name: _as_pandas(self._data[self._key(name)]) for name in names}
         if isinstance(self._data, pd.DataFrame):
             return columns, self._data.index
@@ -51,7 +51,7 @@ class Source:
             return columns, pd.RangeIndex(self._data.height)
         if not columns and self._keys:
             return {}, self.select(self.names[:1])[1]
-        return _from_mapping(columns, images)
+        return _from_mapping(columns, images, lists)
 
     def frame(self, names: Collection[str], images: Collection[str] = ()) -> pd.DataFrame:
         """The named columns as a pandas frame, for callers that split the rows."""
@@ -101,13 +101,16 @@ def _from_polars(column: Any) -> pd.Series:
     return pd.Series(values if values.ndim == 1 else objects(values))
 
 
-def _from_mapping(columns: dict[str, Any], images: Collection[str]) -> tuple[dict[str, pd.Series], pd.Index]:
+def _from_mapping(
+    columns: dict[str, Any], images: Collection[str], lists: Collection[str]
+) -> tuple[dict[str, pd.Series], pd.Index]:
     others = [_is_cell(value) for name, value in columns.items() if name not in images]
     one_row = bool(others) and all(others)
     lengths = {
         name: len(value)
         for name, value in columns.items()
         if not (_is_cell(value) or (name in images and _is_one_image(value, one_row)))
+        and not (name in lists and one_row and _is_one_list(value))
     }
     if len(set(lengths.values())) > 1:
         found = listing(f"{name!r} has {length}" for name, length in lengths.items())
@@ -139,3 +142,7 @@ def _is_one_image(value: object, one_row: bool) -> bool:
     if not isinstance(value, np.ndarray):
         return False
     return value.ndim == 2 or (value.ndim == 3 and (one_row or value.shape[-1] in _CHANNELS))
+
+
+def _is_one_list(value: object) -> bool:
+    return isinstance(value, list | tuple) and not any(isinstance(image, list | tuple) for image in value)

@@ -109,7 +109,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
 def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> FitContext:
     """Let each term learn in turn, and add that to ``steps``."""
     for learner in [one.load(context.run.progress) for one in learners]:
-        before = replace(context, groups=joined_groups(context.groups, learner.image_digests))
+        before = replace(context, groups=joined_groups(context.groups, learner.image_links))
         with _blas_threads(context.regression):
             context = learner.learn(before)
         steps.append(Step(learner, before, context))

@@ -110,5 +110,8 @@ class Plots:
         return networks.history(self._state, column, ax)
 
     def plot_saliency(self, data: Data, column: str | None = None, ax: Panels | None = None) -> AxesArray:
-        """Each row's image beside a map of how strongly each pixel moves its term. The Axes are (rows, 2)."""
+        """Each image beside a map of how strongly each pixel moves its term. The Axes are (images, 2).
+
+        Of a volume, it shows the axial slice that holds the strongest voxel.
+        """
         return networks.saliency(self._state, data, column, ax)

@@ -5,29 +5,20 @@ from typing import Any
 import numpy as np
 lazy from matplotlib.axes import Axes
 
-from semireg.data.schema import read_new
 from semireg.data.source import Data
-from semireg.errors import SemiregError, check_choice
+from semireg.errors import SemiregError
 from semireg.model.state import FitState
 from semireg.plots import canvas
 from semireg.plots.canvas import AxesArray, Panels
-from semireg.terms.cnn import CNN
+from semireg.results.image_shares import image_column, image_term
+from semireg.util.arrays import Array
+from semireg.vision.reading.lists import Cells, as_lists
 
 MOST_IMAGES = 24
 
 
-def _term(state: FitState, column: str | None) -> tuple[CNN, slice]:
-    model = state.model
-    found = {t.column: (t, span) for t, span in model.placed_terms() if isinstance(t, CNN)}
-    if not found:
-        raise SemiregError("this plot is for a cnn() term, and the model has none.")
-    column = next(iter(found)) if column is None and len(found) == 1 else column
-    check_choice("column", column, found)
-    return found[str(column)]
-
-
 def history(state: FitState, column: str | None, ax: Axes | None) -> Axes:
-    curves = _term(state, column)[0].history
+    curves = image_term(state, column)[0].history
     ax = canvas.axes(ax)
     for turn, (key, label) in enumerate({"training": "Training rows", "validation": "Held-out rows"}.items()):
         losses = curves[key].T
@@ -46,19 +37,30 @@ def history(state: FitState, column: str | None, ax: Axes | None) -> Axes:
 
 
 def saliency(state: FitState, data: Data, column: str | None, ax: Panels | None) -> AxesArray:
-    term, span = _term(state, column)
-    table = read_new(tuple(v for v in state.model.variables if v.name == term.column), data)
-    if not (1 <= table.size <= MOST_IMAGES and table.complete().all()):
+    term, weights = image_term(state, column)
+    table = image_column(state, term, data)
+    count = len(Cells.of(table.raw(term.column), table.rows).values)
+    if not (1 <= count <= MOST_IMAGES and table.complete().all()):
         raise SemiregError(
-            f"plot_saliency() takes 1 to {MOST_IMAGES} rows, each with an image. Try data.head(4)."
+            f"plot_saliency() takes 1 to {MOST_IMAGES} images, and no row without one. Try data.head(4)."
         )
-    images, maps = term.saliency(table, state.posterior.mean[span])
-    grid = canvas.panels(ax, 2 * table.size, 1.7, 1.9, 4 if table.size in (2, 4) else 6).reshape(-1, 2)
-    for (plain, marked), image, strength, row in zip(grid, images, maps, table.index, strict=True):
-        plain.imshow(image)
+    lists = as_lists(term.read(table))
+    maps, shares = term.saliency(lists, weights), term.parts(lists, weights).shares
+    grid = canvas.panels(ax, 2 * count, 1.7, 1.9, 4 if count in (2, 4) else 6).reshape(-1, 2)
+    for (plain, marked), number in zip(grid, lists.callers_order, strict=True):
+        image, strength, row = lists.images[number], maps[number], lists.owners[number]
+        notes = []
+        if lists.counts[row] > 1:
+            notes.append(f"Image {lists.places[number] + 1}: share {shares[number]:.0%}")
+        if strength.ndim == 3:
+            height = int(strength.max((0, 1)).argmax())
+            notes.append(f"Slice {height + 1} of {len(strength)}")
+            image, strength = _axial(image, height), _axial(strength, height)
+        plain.imshow(np.broadcast_to(np.rint(image).astype(np.uint8), (*strength.shape, 3)))
         marked.imshow(image.mean(-1), cmap="gray", vmin=0, vmax=255)
         heat = marked.imshow(strength, cmap="inferno", vmin=0, vmax=1, alpha=0.75, interpolation="bilinear")
-        plain.set_title(canvas.text(f"Row {row}"), fontsize="small")
+        plain.set_title(canvas.text(f"Row {table.index[row]}"), fontsize="small")
+        marked.set_title("\n".join(notes), fontsize="small")
         plain.set_axis_off()
         marked.set_axis_off()
     if ax is None:
@@ -66,3 +68,8 @@ def saliency(state: FitState, data: Data, column: str | None, ax: Panels | None)
             heat, ax=list(grid.flat), shrink=0.8, label="Relative influence", ticks=[0, 0.5, 1]
         )
     return grid
+
+
+def _axial(volume: Array, height: int) -> Array:
+    """As radiologists view it: the front at the top, and the patient's right on the left."""
+    return volume[::-1, ::-1, height].swapaxes(0, 1)

@@ -209,7 +209,12 @@ class Learner(ABC):
 
     @property
     def image_digests(self) -> Array | None:
-        """Once loaded: a digest of each row's image. No split separates rows that have the same."""
+        """Once loaded: a digest of each row's images."""
+        return None
+
+    @property
+    def image_links(self) -> Array | None:
+        """Once loaded: numbers that are equal where rows share an image. No split separates such rows."""
         return None
 
     @property

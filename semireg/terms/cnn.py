@@ -8,11 +8,10 @@ Torch is imported only when a formula has such a term.
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from semireg.data.digests import image_digests
 from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.formula.call import Call, Signature
@@ -28,7 +27,16 @@ from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.sharing import Features
 from semireg.vision.novelty import ImageProfile
 from semireg.vision.reading.form import ImageForm
-from semireg.vision.reading.images import Images, read_images, read_training_images
+from semireg.vision.reading.images import read_images, read_training_images
+from semireg.vision.reading.lists import (
+    Cells,
+    ImageLists,
+    Inputs,
+    all_images,
+    as_lists,
+    row_digests,
+    row_links,
+)
 from semireg.vision.training.options import VOLUME_SIZE, Options
 lazy from semireg.vision.adjustment import last_layer
 lazy from semireg.vision.networks.committee import Committee
@@ -39,6 +47,13 @@ lazy from semireg.vision.training.plan import Plan
 
 JOINT_COMPONENTS = 7
 _CONSTANT = 1e-9  # a column whose SD is less than this share of its size varies only by rounding
+
+
+class ImageParts(NamedTuple):
+    """For each image: its weight in its row, and the term's effect if the row had no other."""
+
+    shares: Array
+    effects: Array
 
 
 class CNN(Term, tag="term.cnn"):
@@ -101,17 +116,19 @@ class CNN(Term, tag="term.cnn"):
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_committee"}
 
-    def _read(self, table: Table) -> Images:
-        return read_images(table.raw(self.column), self._form, table.rows, progress=False)
+    def read(self, table: Table) -> Inputs:
+        """The rows' images as the nets see them."""
+        cells = Cells.of(table.raw(self.column), table.rows)
+        return cells.gathered(read_images(cells.values, self._form, cells.labels, progress=False))
 
     def image_digests(self, table: Table) -> Array:
-        return image_digests(self._read(table))
+        return row_digests(self.read(table))
 
     def columns(self, table: Table) -> Columns:
         width = self.width
         if not table.size:
             return Columns(np.empty((0, width)), novelty=np.empty(0))
-        images = self._read(table)
+        images = self.read(table)
         outputs, novelty = self._committee.outputs(images), self.profile.score(images)
         if self.fixed is not None:
             offsets, none = self.fixed * outputs[..., 0], outputs[..., 1:]
@@ -119,13 +136,21 @@ class CNN(Term, tag="term.cnn"):
         members = np.pad(outputs, ((0, 0), (0, 0), (0, width - outputs.shape[2])))
         return Columns(members.mean(0), members=members, novelty=novelty)
 
-    def saliency(self, table: Table, weights: Array) -> tuple[Array, Array]:
-        """The images as the nets see them, and how strongly each pixel moves the term's effect."""
-        images = np.array(self._read(table)[:])
-        if not table.size:
-            return images, np.empty(images.shape[:-1])
-        weights = weights[: self.blocks[0].size] if self.fixed is None else np.array([self.fixed])
-        return images, self._committee.saliency(images, weights)
+    def parts(self, inputs: Inputs, weights: Array) -> ImageParts:
+        """``weights`` are those of the term's columns."""
+        lists = as_lists(inputs)
+        if not len(lists):
+            return ImageParts(np.empty(0), np.empty(0))
+        effects = self._committee.outputs(lists.images).mean(0) @ self._direction(weights)
+        return ImageParts(self._committee.shares(lists), effects)
+
+    def saliency(self, inputs: Inputs, weights: Array) -> Array:
+        """How strongly each pixel of each image moves the term's effect."""
+        return self._committee.saliency(inputs, self._direction(weights))
+
+    def _direction(self, weights: Array) -> Array:
+        """What the nets' outputs are multiplied by."""
+        return weights[: self.blocks[0].size] if self.fixed is None else np.array([self.fixed])
 
 
 @TERMS.register
@@ -153,10 +178,12 @@ class CNNLearner(CallLearner):
     def load(self, progress: bool) -> Learner:
         options, plan = self.options, Plan.of(self.options)
         window = None if options.window is None else (float(options.window[0]), float(options.window[1]))
+        cells = Cells.of(self.table.raw(self.column), self.table.rows)
         images, form = read_training_images(
-            self.table.raw(self.column), options.size, options.volume, window, self.table.rows, progress
+            cells.values, options.size, options.volume, window, cells.labels, progress
         )
-        return _LoadedLearner(self.label, self.column, plan.options, self.table, plan, images, form)
+        inputs = cells.gathered(images)
+        return _LoadedLearner(self.label, self.column, plan.options, self.table, plan, inputs, form)
 
     def learn(self, context: FitContext) -> FitContext:
         return self.load(context.run.progress).learn(context)
@@ -171,12 +198,16 @@ class _LoadedLearner(CNNLearner):
     """With its backbone fetched and every image read."""
 
     plan: _Plan
-    images: Images
+    images: Inputs
     form: ImageForm
 
     @cached_property
     def image_digests(self) -> Array:
-        return image_digests(self.images)
+        return row_digests(self.images)
+
+    @cached_property
+    def image_links(self) -> Array:
+        return row_links(self.images) if isinstance(self.images, ImageLists) else self.image_digests
 
     @property
     def memorises(self) -> bool:
@@ -185,8 +216,9 @@ class _LoadedLearner(CNNLearner):
     def shared_features(self, run: Run) -> tuple[Features, ...]:
         if not self.options.frozen:
             return ()
-        values = frozen_features(self.plan, self.images, torch_device(run.device), run.progress)
-        return (Features.of(self.options.backbone, self.plan.encoder.views, self.images, values),)
+        images = all_images(self.images)
+        values = frozen_features(self.plan, images, torch_device(run.device), run.progress)
+        return (Features.of(self.options.backbone, self.plan.encoder.views, images, values),)
 
     def learn(self, context: FitContext) -> FitContext:
         regression, run = replace(context.regression, group=None), context.run

@@ -9,10 +9,10 @@ from semireg.errors import SemiregError
 from semireg.util.arrays import Array, chunks
 from semireg.util.records import Record, has_shape, require
 from semireg.vision.appearance import describe
-from semireg.vision.reading.images import Images
+from semireg.vision.reading.lists import Inputs, as_lists
 
 FLAG_RATE = 0.04
-_MOST_ROWS = 4000
+_MOST_IMAGES = 4000
 # A set mixes cameras and clinics, which one Gaussian would blur into a shape that holds anything.
 _MOST_COMPONENTS, _ROWS_A_COMPONENT = 8, 400
 # A smaller component would describe a few patients, and not an aggregate.
@@ -22,7 +22,10 @@ _ROWS_AT_ONCE = 1024
 
 
 class ImageProfile(Record, tag="image_profile"):
-    """Aggregates of the training images' statistics. A score above 1 is a flag."""
+    """Aggregates of the training images' statistics. A score above 1 is a flag.
+
+    A row with several images gets the score of its most unusual one.
+    """
 
     size: int
     means: Array  # (components, statistics)
@@ -31,40 +34,41 @@ class ImageProfile(Record, tag="image_profile"):
     threshold: float
 
     @classmethod
-    def learn(cls, images: Images, groups: Array | None, seed: int) -> ImageProfile:
-        if len(images) < 2:
+    def learn(cls, inputs: Inputs, groups: Array | None, seed: int) -> ImageProfile:
+        if len(inputs) < 2:
             raise SemiregError("At least two training images are needed; give more rows.")
-        rng = np.random.default_rng(seed)
-        rows = np.sort(rng.permutation(len(images))[:_MOST_ROWS])
-        statistics = describe(images, rows)
+        rng, lists = np.random.default_rng(seed), as_lists(inputs)
+        rows = rng.permutation(len(lists))
+        rows = np.sort(rows[lists.counts[rows].cumsum() <= _MOST_IMAGES])
+        statistics, counts = describe(lists.images, lists.images_of(rows)), lists.counts[rows]
         components = int(np.clip(len(rows) // _ROWS_A_COMPONENT, 1, _MOST_COMPONENTS))
 
         def mixture(part: Array) -> ImageProfile:
-            return cls(images.shape[1], *_fit_mixture(part, components), threshold=1.0)
+            return cls(lists.images.shape[1], *_fit_mixture(part, components), threshold=1.0)
 
         # A training row lies closer to a mixture that has seen it, or its sibling, than a new row would.
         units = np.unique(rows if groups is None else groups[rows], return_inverse=True)[1]
         if units.max() == 0:
             units = np.arange(len(rows))
         folds = rng.permutation(units.max() + 1)[units] % (5 if components > 1 else 20)
-        held_out = [
-            mixture(statistics[folds != fold])._distance(statistics[folds == fold])
-            for fold in np.unique(folds)
-        ]
-        return replace(
-            mixture(statistics), threshold=_threshold(np.concatenate(held_out), int(units.max()) + 1)
-        )
+        held_out = np.empty(len(statistics))
+        for fold in np.unique(folds):
+            out = folds.repeat(counts) == fold
+            held_out[out] = mixture(statistics[~out])._distance(statistics[out])
+        by_row = np.maximum.reduceat(held_out, counts.cumsum() - counts)
+        return replace(mixture(statistics), threshold=_threshold(by_row, int(units.max()) + 1))
 
     def validate(self) -> None:
         components, size = self.means.shape
         shapes = has_shape(self.whitening, components, size, size) and has_shape(self.heights, components)
         require(shapes and components, "image statistics")
 
-    def score(self, images: Images) -> Array:
-        scores = np.empty(len(images))
-        for block in chunks(len(images), _ROWS_AT_ONCE):
-            scores[block] = self._distance(describe(images, np.arange(block.start, block.stop)))
-        return scores / self.threshold
+    def score(self, inputs: Inputs) -> Array:
+        lists = as_lists(inputs)
+        scores = np.empty(len(lists.images))
+        for block in chunks(len(scores), _ROWS_AT_ONCE):
+            scores[block] = self._distance(describe(lists.images, np.arange(block.start, block.stop)))
+        return np.maximum.reduceat(scores, lists.starts) / self.threshold
 
     def _distance(self, statistics: Array) -> Array:
         """The Mahalanobis distance, if there is one component."""

@@ -108,7 +108,7 @@ def prepared(cohort: Cohort, problem: Problem, progress: bool) -> Cohort:
     run = Run(cohort.seed, cohort.options["device"], progress, n_jobs=1)
     return replace(
         cohort,
-        groups=reduce(joined_groups, (one.image_digests for one in learners), cohort.groups),
+        groups=reduce(joined_groups, (one.image_links for one in learners), cohort.groups),
         features=tuple(found for one in learners for found in one.shared_features(run)),
     )
 

@@ -173,7 +173,8 @@ def test_saliency_finds_the_pixels_that_matter():
         "y ~ cnn(image, size=16, members=3)", {"y": y, "image": list(images)}, family="gaussian"
     )
     table = semireg.data.schema.read_new(fit._state.model.variables, {"image": list(images[:9])})
-    shown, maps = term_of(fit).saliency(table, fit._state.posterior.mean[1:-1])
+    shown = term_of(fit).read(table)
+    maps = term_of(fit).saliency(shown, fit._state.posterior.mean[1:-1])
     np.testing.assert_array_equal(shown, images[:9])
     assert maps.max() == 1
     assert maps[:, 1:6, 10:15].mean() > 2 * maps[:, 10:15, 1:6].mean()

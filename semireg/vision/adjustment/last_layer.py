@@ -14,7 +14,7 @@ from semireg.vision.adjustment import stacking, unread_share
 from semireg.vision.adjustment.attenuation import calibration_of_mean
 from semireg.vision.networks.committee import Committee, apply
 from semireg.vision.networks.ensemble import Ensemble
-from semireg.vision.reading.images import Images
+from semireg.vision.reading.lists import Inputs
 from semireg.vision.training.fixed_features import RidgeReadings
 from semireg.vision.training.members import Members
 from semireg.vision.training.objective import Task
@@ -89,7 +89,7 @@ def joint(members: Members, components: int, device: torch.device) -> LastLayer:
     ensemble = members.ensemble
     if components:
         sample = _sample(members.inputs, _ROWS_FOR_COMPONENTS)
-        features = [apply(net.body, sample, device) for net in Committee(ensemble, device).members]
+        features = [apply(net.features, sample, device) for net in Committee(ensemble, device).members]
         features = [part.astype(np.float64) - part.mean(0) for part in features]
         scores, sizes, _ = _components(np.hstack(features))
         leading = (scores * sizes / (sizes[0] or 1))[:, :components] * np.sqrt(len(sample))
@@ -107,13 +107,13 @@ def prior(name: str, columns: Array, regression: Regression) -> Block:
     return Block(name, columns.shape[1], _PRIOR_SD * regression.effect_scale)
 
 
-def _net_outputs(ensemble: Ensemble, inputs: Images, device: torch.device) -> Array:
+def _net_outputs(ensemble: Ensemble, inputs: Inputs, device: torch.device) -> Array:
     """Shape (members, rows, outputs)."""
     nets = Committee(ensemble, device).members
     return np.array([apply(net, inputs, device) for net in nets], np.float64)
 
 
-def _sample(inputs: Images, most: int) -> Array:
+def _sample(inputs: Inputs, most: int) -> Inputs:
     return inputs[np.unique(np.linspace(0, len(inputs) - 1, most).astype(np.intp))]
 
 

@@ -6,18 +6,19 @@ from functools import partial
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import nn
 
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array, chunks
+from semireg.util.arrays import Array, spans
 from semireg.util.progress import bar
 from semireg.vision.networks import backbones
 from semireg.vision.networks.ensemble import Architecture, Ensemble, Ridge, Weights
 from semireg.vision.networks.hardware import repeatable, seeded, tensor, within_memory
-from semireg.vision.networks.layers import Network, Standardise
+from semireg.vision.networks.layers import Membership, Network, Standardise, row_means
 from semireg.vision.networks.patches import PatchFeatures
 from semireg.vision.networks.sharing import recall
-from semireg.vision.reading.images import Images
+from semireg.vision.reading.lists import ImageLists, Inputs, all_images, arranged_like, as_lists
 
 # A processor is fastest when a batch's feature maps stay in its cache.
 _NUMBERS_A_BATCH_CPU, _NUMBERS_A_BATCH_GPU, _LARGEST_BATCH = 2**20, 2**24, 512
@@ -31,26 +32,38 @@ def _in_float32(device: torch.device) -> Iterator[None]:
 
 
 def apply(
-    function: Callable[[torch.Tensor], torch.Tensor],
-    images: Images,
-    device: torch.device,
-    progress: bool = False,
+    function: Callable[..., torch.Tensor], inputs: Inputs, device: torch.device, progress: bool = False
 ) -> Array:
-    """``function`` of each image, in batches. There must be at least one image."""
+    """``function`` of each row, in batches. There must be a row. For lists it also takes a ``Membership``."""
+    images = all_images(inputs)
 
     def attempt(batch: int) -> Array:
-        with bar("Running the network", len(images), progress) as shown, repeatable(), _in_float32(device):
+        with bar("Running the network", len(inputs), progress) as shown, repeatable(), _in_float32(device):
             results = np.empty(0)
-            for rows in chunks(len(images), batch):
-                part = function(tensor(images[rows], device)).cpu().numpy()
+            for rows in _batches(inputs, batch):
+                part = function(*_tensors(inputs[rows], device)).cpu().numpy()
                 if not rows.start:
-                    results = np.empty((len(images), *part.shape[1:]), part.dtype)
+                    results = np.empty((len(inputs), *part.shape[1:]), part.dtype)
                 results[rows] = part
                 shown.update(len(part))
             return results
 
     numbers = _NUMBERS_A_BATCH_CPU if device.type == "cpu" else _NUMBERS_A_BATCH_GPU
     return within_memory(attempt, min(max(numbers // images[:1].size, 1), _LARGEST_BATCH), least=1)
+
+
+def _batches(inputs: Inputs, images: int) -> list[slice]:
+    """Runs of whole rows, with about this many images in each."""
+    return spans(np.unique(as_lists(inputs).starts // images, return_counts=True)[1].tolist())
+
+
+def _tensors(inputs: Inputs, device: torch.device) -> list[torch.Tensor]:
+    if not isinstance(inputs, ImageLists):
+        return [tensor(inputs[:], device)]
+    return [
+        tensor(inputs.images[:], device),
+        tensor(np.arange(len(inputs))[:, None] == inputs.owners, device),
+    ]
 
 
 class _RidgeReader(nn.Module):
@@ -65,11 +78,11 @@ class _RidgeReader(nn.Module):
         self.register_buffer("mean", torch.tensor(ridge.mean))
         self.register_buffer("weights", torch.tensor(ridge.weights))
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
+    def forward(self, images: torch.Tensor, membership: Membership = None) -> torch.Tensor:
         features = self.patches(images)
         if self.pretrained is not None:
             features = torch.cat([features, self.pretrained(images)], 1)
-        return torch.einsum("rf,mfo->rmo", features - self.mean, self.weights)
+        return torch.einsum("rf,mfo->rmo", row_means(features, membership) - self.mean, self.weights)
 
 
 class Committee:
@@ -84,7 +97,7 @@ class Committee:
         def member(weights: Weights) -> Network:
             features, outputs = weights["weight"].shape
             body = encoder() if shared is None else Standardise(np.zeros(features), np.ones(features))
-            return Network(body, features, outputs)
+            return Network(body, features, outputs, attends="attention" in weights)
 
         def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:
             if isinstance(backbone, str | Architecture):
@@ -116,40 +129,56 @@ class Committee:
                 "module, provide one with the same layers; otherwise the file is damaged or timm has changed."
             ) from error
 
-    def _outputs(self, batch: torch.Tensor) -> torch.Tensor:
+    def _outputs(self, batch: torch.Tensor, membership: Membership = None) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
-            outputs = self._heads(self.front(batch))
-            return outputs if self.ridge is None else outputs + self.ridge(batch)
+            outputs = self._heads(self.front(batch), membership)
+            return outputs if self.ridge is None else outputs + self.ridge(batch, membership)
 
-    def _heads(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.stack([member(inputs) for member in self.members], 1)
+    def _heads(self, inputs: torch.Tensor, membership: Membership = None) -> torch.Tensor:
+        return torch.stack([member(inputs, membership) for member in self.members], 1)
 
-    def outputs(self, images: Images) -> Array:
+    def outputs(self, inputs: Inputs) -> Array:
         """Shape (members, rows, outputs)."""
         frozen = self.ensemble.shared is not None
-        known = recall(self.ensemble.backbone, self.ensemble.views, images) if frozen else None
+        known = recall(self.ensemble.backbone, self.ensemble.views, all_images(inputs)) if frozen else None
         if known is None:
-            outputs = apply(self._outputs, images, self.device)
+            outputs = apply(self._outputs, inputs, self.device)
         else:
-            outputs = apply(self._heads, known, self.device)
+            outputs = apply(self._heads, arranged_like(inputs, known), self.device)
             if self.ridge is not None:
-                outputs += apply(self.ridge, images, self.device)
+                outputs += apply(self.ridge, inputs, self.device)
         return outputs.swapaxes(0, 1).astype(np.float64)
 
-    def saliency(self, images: Images, weights: Array) -> Array:
-        """How strongly each pixel moves the members' mean ``outputs @ weights``; each map peaks at 1."""
+    def shares(self, lists: ImageLists) -> Array:
+        """Each image's weight in its row, as the mean over the members."""
+
+        def salience(batch: torch.Tensor) -> torch.Tensor:
+            inputs = self.front(batch)
+            return torch.stack([member.salience(member.body(inputs)) for member in self.members], 1)
+
+        logs = apply(salience, lists.images, self.device).astype(np.float64)
+        return np.concatenate([softmax(row, 0).mean(1) for row in np.split(logs, lists.starts[1:])])
+
+    def saliency(self, inputs: Inputs, weights: Array) -> Array:
+        """How strongly each pixel of each image moves the members' mean ``outputs @ weights``.
+
+        A row's strongest pixel has 1.
+        """
         direction = tensor(weights.astype(np.float32), self.device)
 
-        def maps(batch: torch.Tensor) -> torch.Tensor:
+        def maps(batch: torch.Tensor, membership: torch.Tensor) -> torch.Tensor:
             with torch.inference_mode(False), torch.enable_grad():
                 pixels = batch.to(torch.float32, copy=True).requires_grad_()
-                (gradient,) = torch.autograd.grad((self._outputs(pixels) @ direction).sum(), pixels)
+                effect = (self._outputs(pixels, membership.clone()) @ direction).sum()
+                (gradient,) = torch.autograd.grad(effect, pixels)
             # Raw gradients show the grid of the first layer's patches; blurring removes it.
             reach = max(batch.shape[1] // 32, 1)
-            blur = (nn.AvgPool3d if self.ensemble.volume else nn.AvgPool2d)(
-                2 * reach + 1, 1, reach, count_include_pad=False
-            )
+            pool = nn.AvgPool3d if self.ensemble.volume else nn.AvgPool2d
+            blur = pool(2 * reach + 1, 1, reach, count_include_pad=False)
             strength = blur(blur(gradient.norm(dim=-1)[:, None]))[:, 0]
-            return strength / strength.amax(tuple(range(1, strength.ndim)), keepdim=True).clamp_min(1e-30)
+            return (strength / strength.max().clamp_min(1e-30))[None]
 
-        return apply(maps, images, self.device)
+        lists = as_lists(inputs)
+        return np.concatenate(
+            [apply(maps, lists[row : row + 1], self.device)[0] for row in range(len(lists))]
+        )

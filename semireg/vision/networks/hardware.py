@@ -1,5 +1,6 @@
 """Running networks on the device at hand: precision, seeding and memory."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +11,7 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array, chunks
-from semireg.vision.reading.images import Images
+from semireg.vision.reading.lists import ImageLists, Inputs, all_images
 
 _BFLOAT16_INSTRUCTIONS = ("avx512_bf16", "amx_bf16", "bf16")  # the last is ARM's
 _ROWS_A_COPY = 1024
@@ -100,18 +101,50 @@ def own_stream(device: torch.device) -> Callable[[], AbstractContextManager[obje
 class Feed:
     """Batches of images or features. All are uploaded once if they fill under a third of a GPU's memory."""
 
-    def __init__(self, inputs: Images, device: torch.device) -> None:
-        first = np.asarray(inputs[:1])
-        self.inputs, self.device, self.side = inputs, device, first.shape[1]
+    def __init__(self, inputs: Inputs, device: torch.device) -> None:
+        self.lists, self.images = inputs if isinstance(inputs, ImageLists) else None, all_images(inputs)
+        first, count = np.asarray(self.images[:1]), len(self.images)
+        self.device, self.side = device, first.shape[1]
         self.resident: torch.Tensor | None = None
-        if device.type == "cuda" and 3 * first.nbytes * len(inputs) < torch.cuda.mem_get_info(device)[0]:
-            self.resident = tensor(first, device).new_empty((len(inputs), *first.shape[1:]))
-            for rows in chunks(len(inputs), _ROWS_A_COPY):
-                self.resident[rows] = tensor(inputs[rows], device)
+        if device.type == "cuda" and 3 * first.nbytes * count < torch.cuda.mem_get_info(device)[0]:
+            self.resident = tensor(first, device).new_empty((count, *first.shape[1:]))
+            for rows in chunks(count, _ROWS_A_COPY):
+                self.resident[rows] = tensor(self.images[rows], device)
 
-    def batches(self, rows: Array, count: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """These rows in ``count`` batches of nearly equal size: each one's row numbers, and its inputs."""
-        on_device = tensor(rows, self.device).tensor_split(count)
-        for part, places in zip(np.array_split(rows, count), on_device, strict=True):
-            resident = self.resident
-            yield places, tensor(self.inputs[part], self.device) if resident is None else resident[places]
+    def most_images(self, rows: int) -> int:
+        """In any batch of this many rows."""
+        return rows if self.lists is None else _slots(np.sort(self.lists.counts)[-rows:].sum())
+
+    def batches(self, rows: Array, count: int) -> Iterator[tuple[torch.Tensor, ...]]:
+        """These rows in ``count`` batches of nearly equal size: each one's row numbers, and its inputs.
+
+        Lists of images come with a third tensor, their ``Membership``.
+        """
+        parts, on_device = np.array_split(rows, count), tensor(rows, self.device).tensor_split(count)
+        if self.lists is None:
+            for part, places in zip(parts, on_device, strict=True):
+                yield places, self._take(part, places)
+            return
+        slots = [_filled_slots(self.lists, part) for part in parts]
+        sent = tensor(np.hstack(slots), self.device).split([each.shape[1] for each in slots], 1)
+        for places, (numbers, _), (sent_numbers, owners) in zip(on_device, slots, sent, strict=True):
+            yield places, self._take(numbers, sent_numbers), places[:, None] == owners
+
+    def _take(self, numbers: Array, on_device: torch.Tensor) -> torch.Tensor:
+        return (
+            tensor(self.images[numbers], self.device) if self.resident is None else self.resident[on_device]
+        )
+
+
+def _slots(images: int) -> int:
+    """Round up to one of four sizes an octave, since each shape of step is planned or recorded anew."""
+    step = 2 ** max(int(images).bit_length() - 3, 3)
+    return math.ceil(images / step) * step
+
+
+def _filled_slots(lists: ImageLists, rows: Array) -> Array:
+    """(2, slots): each slot's image and its row. Spare slots repeat images, and belong to no row."""
+    numbers = lists.images_of(rows)
+    slots = _slots(len(numbers))
+    owners = np.pad(rows.repeat(lists.counts[rows]), (0, slots - len(numbers)), constant_values=-1)
+    return np.array([np.resize(numbers, slots), owners])

@@ -10,6 +10,9 @@ from torch.nn import functional
 from semireg.util.arrays import Array
 from semireg.vision.networks.augment import view
 
+# Which images are in which row, as booleans (rows, images). None is one image a row.
+type Membership = torch.Tensor | None
+
 
 def built_in(size: int, stride: int | None = None, channels: int = 3) -> nn.Module:
     """A small net whose depth follows the image's size.
@@ -123,16 +126,43 @@ class Encoder(nn.Module):
 
 
 class Network(nn.Module):
-    """A body that gives features, and a linear head that starts at zero and stays in float32."""
+    """A body that gives features, and a linear head that starts at zero and stays in float32.
 
-    def __init__(self, body: nn.Module, features: int, outputs: int) -> None:
+    With ``membership``, a row's features are the weighted mean of its images'. A net that ``attends`` learns
+    the weights (Ilse, Tomczak and Welling, 2018), so that one telling image can outweigh many dull ones.
+    """
+
+    def __init__(self, body: nn.Module, features: int, outputs: int, attends: bool = False) -> None:
         super().__init__()
         self.body = body
         self.weight = nn.Parameter(torch.zeros(features, outputs, dtype=torch.float32))
         self.bias = nn.Parameter(torch.zeros(outputs, dtype=torch.float32))
+        self.attention = nn.Parameter(torch.zeros(features, dtype=torch.float32)) if attends else None
 
-    def forward(self, inputs: torch.Tensor, precision: torch.dtype | None = None) -> torch.Tensor:
+    def forward(
+        self, inputs: torch.Tensor, membership: Membership = None, precision: torch.dtype | None = None
+    ) -> torch.Tensor:
+        features = self.features(inputs, membership, precision)
+        with torch.autocast(inputs.device.type, enabled=False):
+            return torch.addmm(self.bias, features, self.weight)
+
+    def features(
+        self, inputs: torch.Tensor, membership: Membership = None, precision: torch.dtype | None = None
+    ) -> torch.Tensor:
         with torch.autocast(inputs.device.type, precision, enabled=precision is not None):
             features = self.body(inputs)
         with torch.autocast(inputs.device.type, enabled=False):
-            return torch.addmm(self.bias, features, self.weight)
+            return features if membership is None else shares(self.salience(features), membership) @ features
+
+    def salience(self, features: torch.Tensor) -> torch.Tensor:
+        """The log of each image's weight in its row."""
+        return features.new_zeros(len(features)) if self.attention is None else features @ self.attention
+
+
+def shares(salience: torch.Tensor, membership: torch.Tensor) -> torch.Tensor:
+    """(rows, images), where each row sums to 1."""
+    return torch.where(membership, salience, -torch.inf).softmax(1)
+
+
+def row_means(values: torch.Tensor, membership: Membership) -> torch.Tensor:
+    return values if membership is None else shares(values.new_zeros(len(values)), membership) @ values

@@ -13,8 +13,9 @@ from semireg.util.arrays import Array
 from semireg.vision.networks import backbones
 from semireg.vision.networks.committee import apply
 from semireg.vision.networks.ensemble import Ridge
+from semireg.vision.networks.layers import row_means
 from semireg.vision.networks.patches import PatchFeatures, learn_filters
-from semireg.vision.reading.images import Images
+from semireg.vision.reading.lists import Inputs, all_images, arranged_like
 from semireg.vision.training import ridge
 from semireg.vision.training.loop import state
 from semireg.vision.training.members import Members, assign_folds, frozen_features
@@ -31,15 +32,17 @@ class RidgeReadings:
 
 
 def read_fixed_features(
-    plan: Plan, images: Images, task: Task, members: Members, seed: int, device: torch.device, progress: bool
+    plan: Plan, inputs: Inputs, task: Task, members: Members, seed: int, device: torch.device, progress: bool
 ) -> RidgeReadings:
-    rng = np.random.default_rng([seed, 1])
+    rng, images = np.random.default_rng([seed, 1]), all_images(inputs)
     filters, bias = learn_filters(images, rng)
     features, pretrained = apply(PatchFeatures(filters, bias).to(device), images, device), None
     # A frozen backbone's features are left to the nets, so that the two readers stay unlike.
     if not (plan.options.frozen or backbones.is_own(plan.options.backbone)):
         features = np.hstack([features, frozen_features(plan, images, device, progress)])
         pretrained = state(plan.encoder)
+    if len(images) > len(inputs):
+        features = apply(row_means, arranged_like(inputs, features), device)
     mean, loadings, components = ridge.principal_components(features, rng)
 
     groups = members.groups

@@ -23,16 +23,15 @@ from semireg.vision.networks.hardware import (
     tensor,
     within_memory,
 )
-from semireg.vision.networks.layers import Network
-from semireg.vision.reading.images import Images
+from semireg.vision.networks.layers import Membership, Network
+from semireg.vision.reading.lists import Inputs
 from semireg.vision.training.muon import Muon, ParameterGroup, matrices, relative
 from semireg.vision.training.objective import Loss, Parameters, Task
-from semireg.vision.training.recipe import Recipe
+from semireg.vision.training.recipe import SMALLEST_BATCH, Recipe
 from semireg.vision.training.replay import Replayer
 from semireg.vision.training.stopping import Stopping
 
 _MOST_TOGETHER = 8  # small nets on one GPU
-_SMALLEST_BATCH = 4  # it never splits into a single row, which batch norm refuses
 _ADAM_BETAS, _WEIGHT_DECAY = (0.9, 0.99), 0.05
 _SLOPE_RATE = 0.02
 # Adam moves every weight by about its rate, so the head's rate is this over its number of features.
@@ -49,7 +48,7 @@ class Job:
     """One network's work. It trains on the rows outside the mask ``held_out``."""
 
     build: Callable[[], Network]
-    inputs: Images
+    inputs: Inputs
     task: Task
     recipe: Recipe
     held_out: Array
@@ -86,7 +85,7 @@ def train(
     for group in batched(
         jobs, _MOST_TOGETHER if device.type == "cuda" and recipe.together else 1, strict=False
     ):
-        trained += within_memory(partial(attempt, group), recipe.batch, least=_SMALLEST_BATCH)
+        trained += within_memory(partial(attempt, group), recipe.batch, least=SMALLEST_BATCH)
     return trained
 
 
@@ -123,7 +122,7 @@ def _optimisers(
     groups: list[ParameterGroup] = [
         {"params": others, "lr": recipe.rate, "weight_decay": _WEIGHT_DECAY},
         {
-            "params": [network.weight, network.bias],
+            "params": list(network.parameters(recurse=False)),
             "lr": _HEAD_RATE / max(len(network.weight), _NARROWEST_HEAD),
         },
         {"params": [model.slopes, model.aux], "lr": _SLOPE_RATE},
@@ -144,6 +143,7 @@ class _Run:
         device, recipe = feed.device, job.recipe
         self.recipe, self.batch, self.feed = recipe, batch, feed
         self.rows, self.held_out = np.flatnonzero(~job.held_out), np.flatnonzero(job.held_out)
+        self.most_images = feed.most_images(batch)
         self.rng = np.random.default_rng(job.seed)
         self.steps, self.step = math.ceil(len(self.rows) / batch), 0
         with seeded(job.seed):
@@ -176,22 +176,25 @@ class _Run:
         with self.on_stream():
             batches = self.feed.batches(self.rng.permutation(self.rows), self.steps)
             drawn = draw_changes(
-                recipe.augment, recipe.shift, self.steps, self.batch, self.feed.side, self.rng
+                recipe.augment, recipe.shift, self.steps, self.most_images, self.feed.side, self.rng
             )
             changes = tensor(drawn, self.feed.device)
         for change in changes:
             warm_up = (self.step + 1) / min(total / _WARM_UP_PARTS, _LONGEST_WARM_UP)
             with self.on_stream():
                 torch.mul(self.peak_rates, min(warm_up, 1 - self.step / total), out=self.rates)
-                self.replay(self._update, *next(batches), change)
+                rows, inputs, *membership = next(batches)
+                self.replay(self._update, rows, inputs, change, *membership)
                 share = _AVERAGED_PARTS / (self.step + _AVERAGED_PARTS)
                 torch.foreach.lerp_(self.averaged, self.current, share)
             self.step += 1
             yield
 
-    def _update(self, rows: torch.Tensor, inputs: torch.Tensor, change: torch.Tensor) -> None:
+    def _update(
+        self, rows: torch.Tensor, inputs: torch.Tensor, change: torch.Tensor, membership: Membership = None
+    ) -> None:
         inputs = inputs if self.recipe.augment == "none" else augmented(inputs, change)
-        outputs = self.model.network(inputs, self.precision)
+        outputs = self.model.network(inputs, membership, self.precision)
         losses, *gradients = self.loss(self.model, outputs, rows)
         by_outputs, self.model.slopes.grad, self.model.aux.grad = self.scaler.scale(gradients)
         outputs.backward(by_outputs)
@@ -207,7 +210,9 @@ class _Run:
         network = self.average.network
         with self.on_stream():
             batches = self.feed.batches(self.held_out, math.ceil(len(self.held_out) / (2 * self.batch)))
-            places, parts = zip(*((rows, network(x, self.precision)) for rows, x in batches), strict=True)
+            places, parts = zip(
+                *((rows, network(*x, precision=self.precision)) for rows, *x in batches), strict=True
+            )
             rows, outputs = torch.cat(places), torch.cat(parts)
             losses = [self.loss(self.average, by * outputs, rows).losses for by in self.recipe.shrinks]
             finite = np.nan_to_num(torch.stack(losses).cpu().double().numpy(), nan=np.inf, posinf=np.inf)

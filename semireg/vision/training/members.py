@@ -21,6 +21,7 @@ from semireg.vision.networks.layers import Network, Standardise
 from semireg.vision.networks.sharing import recall
 from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import Images
+from semireg.vision.reading.lists import ImageLists, Inputs, all_images, arranged_like
 from semireg.vision.training.loop import Job, Trained, state, train
 from semireg.vision.training.objective import Task
 from semireg.vision.training.plan import Plan
@@ -42,7 +43,7 @@ class Members:
     ensemble: Ensemble
     history: dict[str, Array]
     held_out: Array
-    inputs: Images
+    inputs: Inputs
     groups: Array
 
 
@@ -63,7 +64,7 @@ def frozen_features(plan: Plan, images: Images, device: torch.device, progress: 
 
 def train_members(
     plan: Plan,
-    images: Images,
+    images: Inputs,
     task: Task,
     groups: Array | None,
     seed: int,
@@ -82,13 +83,16 @@ def train_members(
             f"groups or rows, and there are {folds}. Let groups= name the patient or the lesion."
         )
     fold = assign_folds(task.response.value, groups, folds, rng)
-    recipe = plan.recipe(len(images) - len(images) // folds)
+    recipe = plan.recipe(len(images) - len(images) // folds, len(all_images(images)) / len(images))
 
     inputs, shared = images, None
     if plan.options.frozen:
-        inputs = frozen_features(plan, images, torch_device(device), progress)
+        inputs = arranged_like(
+            images, frozen_features(plan, all_images(images), torch_device(device), progress)
+        )
         shared = state(plan.encoder)
-    build = _builder(plan, inputs, 1 + task.targets.shape[1], rng)
+    body = _body_maker(plan, all_images(inputs), rng)
+    build = partial(_network, body, plan.features, 1 + task.targets.shape[1], isinstance(inputs, ImageLists))
     jobs = [
         Job(build, inputs, task, recipe, fold == number % folds, groups, own_seed)
         for number, own_seed in enumerate(rng.integers(2**31, size=count).tolist())
@@ -107,7 +111,7 @@ def train_members(
         "training": _padded([net.training for net in nets]),
         "validation": _padded([net.validation for net in nets]),
     }
-    options, channels = plan.options, images.shape[-1]
+    options, channels = plan.options, all_images(images).shape[-1]
     ensemble = Ensemble(options.backbone, options.size, plan.encoder.views, shared, weights, plan.stride)
     ensemble = replace(ensemble, channels=channels, volume=options.volume)
     return Members(ensemble, history, held_out, inputs, groups)
@@ -134,28 +138,26 @@ def _on_worker(job: Job, device: Device, number: int) -> Trained:
     return train([job], spread(torch_device(device), number))[0]
 
 
-def _builder(plan: Plan, inputs: Images, outputs: int, rng: np.random.Generator) -> Callable[[], Network]:
-    """A picklable maker of untrained nets, with the inputs' scale where no pretrained net sets it."""
+def _network(body: Callable[[], torch.nn.Module], features: int, outputs: int, attends: bool) -> Network:
+    return Network(body(), features, outputs, attends)
+
+
+def _body_maker(plan: Plan, inputs: Images, rng: np.random.Generator) -> Callable[[], torch.nn.Module]:
+    """A picklable maker of untrained bodies, with the inputs' scale where no pretrained net sets it."""
     if plan.options.frozen:
         # Features that hardly vary are not blown up to the others' size.
         sd = inputs[:].std(0, dtype=np.float64)
         scale = Standardise(inputs[:].mean(0, dtype=np.float64), sd + 0.1 * sd.mean() + 1e-12)
-        return partial(_copied, scale, plan.features, outputs)
+        return partial(copy.deepcopy, scale)
     if not backbones.is_own(plan.options.backbone):
-        return partial(_copied, plan.encoder, plan.features, outputs)
+        return partial(copy.deepcopy, plan.encoder)
     count = min(max(_PIXELS_FOR_SCALE // math.prod(inputs.shape[1:-1]), 8), len(inputs))
     pixels = inputs[np.sort(rng.choice(len(inputs), count, replace=False))].reshape(-1, inputs.shape[-1])
-    return partial(
-        _fresh, plan, Standardise(pixels.mean(0, np.float64), pixels.std(0, np.float64) + 1), outputs
-    )
+    return partial(_fresh, plan, Standardise(pixels.mean(0, np.float64), pixels.std(0, np.float64) + 1))
 
 
-def _copied(body: torch.nn.Module, features: int, outputs: int) -> Network:
-    return Network(copy.deepcopy(body), features, outputs)
-
-
-def _fresh(plan: Plan, scale: Standardise, outputs: int) -> Network:
+def _fresh(plan: Plan, scale: Standardise) -> torch.nn.Module:
     form = ImageForm(plan.options.size, len(scale.mean), plan.options.volume)
     encoder = backbones.encoder(plan.options.backbone, form, stride=plan.stride)
     encoder.standardise = copy.deepcopy(scale)
-    return Network(encoder, plan.features, outputs)
+    return encoder

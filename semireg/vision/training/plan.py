@@ -15,13 +15,14 @@ from semireg.vision.networks.layers import Encoder
 from semireg.vision.reading.form import ImageForm
 from semireg.vision.training.muon import magnitude, matrices
 from semireg.vision.training.options import Options
-from semireg.vision.training.recipe import MuonRates, Recipe
+from semireg.vision.training.recipe import SMALLEST_BATCH, MuonRates, Recipe
 
 TINY_IMAGE = 32  # pixels a side
 
 # Rows are those that one net trains on. Fewer than these make a small batch, for a pretrained net or another.
 _SMALL_BATCH, _BATCH = 32, 64
 _ROWS_FOR_BATCH_PRETRAINED, _ROWS_FOR_BATCH = 2000, 400
+_MOST_IMAGES_A_BATCH = 128  # on average, where rows hold lists
 _MANY_ROWS = 3000  # from here on the outcome alone teaches a net enough
 _HUGE_STUDY = 20_000  # rows; beyond it, fewer epochs do
 _ROWS_AN_EPOCH = 250  # on tiny images a net overfits after about one epoch for this many rows
@@ -80,17 +81,18 @@ class Plan:
             return self.options.members
         return 1 if self.options.last_layer != "held_out" else 5
 
-    def recipe(self, rows: int) -> Recipe:
-        """The settings for a net that trains on this many rows."""
+    def recipe(self, rows: int, images_a_row: float = 1) -> Recipe:
+        """The settings for a net that trains on this many rows, with this many images on average."""
         options, held_out = self.options, self.options.last_layer == "held_out"
         few_rows = rows < (_ROWS_FOR_BATCH_PRETRAINED if self.fine_tunes else _ROWS_FOR_BATCH)
         batch = _SMALL_BATCH if few_rows else _BATCH
+        batch = min(batch, max(int(_MOST_IMAGES_A_BATCH / images_a_row), SMALLEST_BATCH))
         rate, muon = self._steps()
         # A net with many rows, or a pretrained one, grows overconfident while its ranking still improves. The
         # last layer mends that, so it should neither stop early nor spend its epochs on the covariates.
         well_taught = self.fine_tunes or rows >= _MANY_ROWS
         batches = math.ceil(rows / batch)
-        epochs = options.epochs or self._epochs(rows, batches)
+        epochs = options.epochs or self._epochs(rows, batches, has_lists=images_a_row > 1)
         patience = max(
             _PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / batches), epochs // 2 if well_taught else 0
         )
@@ -113,14 +115,16 @@ class Plan:
             together=options.frozen or options.backbone is None,
         )
 
-    def _epochs(self, rows: int, batches: int) -> int:
+    def _epochs(self, rows: int, batches: int, has_lists: bool) -> int:
         """The usual number, but a small study needs a minimum of steps, and a huge one fewer passes."""
         options = self.options
         usual: float
         if self.fine_tunes:
             usual, fewest_steps = 6, 100
         elif options.augment == "dihedral":
-            usual, fewest_steps = 30, 200
+            usual, fewest_steps = 30, 300 if has_lists else 200
+        elif has_lists:  # the net must first find which images matter
+            usual, fewest_steps = 20, 300
         elif options.backbone is None and options.size <= TINY_IMAGE:
             usual, fewest_steps = min(rows / _ROWS_AN_EPOCH, 20), 100
         else:

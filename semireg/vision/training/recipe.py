@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+SMALLEST_BATCH = 4  # it never splits into a single row, which batch norm refuses
+
 # None leaves the weight matrices to Adam, "fixed" gives all one rate, and "relative" goes by each one's size.
 type MuonRates = Literal["fixed", "relative"] | None
 

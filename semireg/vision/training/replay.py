@@ -10,6 +10,8 @@ from collections.abc import Callable
 import torch
 
 type Step = Callable[..., None]  # it takes tensors, and leaves its results in tensors that outlive it
+type Shapes = tuple[torch.Size, ...]
+type Recording = tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]  # with the tensors that it reads
 
 _PLAIN_CALLS = 2  # of each shape before it is recorded; they make the optimisers' state and cuDNN's plans
 
@@ -23,11 +25,11 @@ class Replayer:
 
     def __init__(self, enabled: bool) -> None:
         self.enabled = enabled
-        self.calls: Counter[torch.Size] = Counter()
-        self.recordings: dict[torch.Size, tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]] = {}
+        self.calls: Counter[Shapes] = Counter()
+        self.recordings: dict[Shapes, Recording] = {}
 
     def __call__(self, step: Step, *arguments: torch.Tensor) -> None:
-        shape = arguments[0].shape
+        shape = tuple(argument.shape for argument in arguments)
         self.calls[shape] += 1
         if not self.enabled or self.calls[shape] < _PLAIN_CALLS:
             step(*arguments)
@@ -35,13 +37,13 @@ class Replayer:
             self.enabled = _runs_without_waiting(step, arguments)
         else:
             if shape not in self.recordings:
-                self._record(step, [argument.clone() for argument in arguments])
+                self.recordings[shape] = self._record(step, [argument.clone() for argument in arguments])
             graph, inputs = self.recordings[shape]
             for recorded, argument in zip(inputs, arguments, strict=True):
                 recorded.copy_(argument)
             graph.replay()
 
-    def _record(self, step: Step, inputs: list[torch.Tensor]) -> None:
+    def _record(self, step: Step, inputs: list[torch.Tensor]) -> Recording:
         # The recordings never run at once, so they share their memory.
         pool = next((graph.pool() for graph, _ in self.recordings.values()), None)
         graph = torch.cuda.CUDAGraph()
@@ -50,7 +52,7 @@ class Replayer:
             step(*inputs)
         finally:
             graph.capture_end()
-        self.recordings[inputs[0].shape] = graph, inputs
+        return graph, inputs
 
 
 def _runs_without_waiting(step: Step, arguments: tuple[torch.Tensor, ...]) -> bool:

@@ -129,7 +129,7 @@ def _unquoted(subject: str) -> Iterator[None]:
 def _as_array(value: object) -> Array:
     if np.ma.is_masked(value):
         raise SemiregError("has masked pixels; fill them")
-    if isinstance(value, list) or (hasattr(value, "__array__") and not np.isscalar(value)):
+    if isinstance(value, list | tuple) or (hasattr(value, "__array__") and not np.isscalar(value)):
         return np.asarray(value)
     raise SemiregError(f"is of type {type(value).__name__}, not a path, an array or a PIL image")
 

@@ -1,0 +1,37 @@
+"""What each of a row's images adds to its prediction."""
+
+import pandas as pd
+
+from semireg.data.schema import read_new
+from semireg.data.source import Data
+from semireg.data.table import Table
+from semireg.errors import SemiregError, check_choice
+from semireg.model.state import FitState
+from semireg.terms.cnn import CNN
+from semireg.util.arrays import Array
+from semireg.vision.reading.lists import as_lists
+
+
+def image_term(state: FitState, column: str | None) -> tuple[CNN, Array]:
+    """The ``cnn()`` term of this column, or the only one, and the posterior mean of its weights."""
+    found = {t.column: (t, span) for t, span in state.model.placed_terms() if isinstance(t, CNN)}
+    if not found:
+        raise SemiregError("this is for a cnn() term, and the model has none.")
+    column = next(iter(found)) if column is None and len(found) == 1 else column
+    check_choice("column", column, found)
+    term, span = found[str(column)]
+    return term, state.posterior.mean[span]
+
+
+def image_column(state: FitState, term: CNN, data: Data) -> Table:
+    return read_new(tuple(v for v in state.model.variables if v.name == term.column), data)
+
+
+def image_shares(state: FitState, data: Data, column: str | None) -> pd.DataFrame:
+    term, weights = image_term(state, column)
+    table = image_column(state, term, data)
+    table = table.take(table.complete())
+    lists = as_lists(term.read(table))
+    parts = term.parts(lists, weights)
+    index = pd.MultiIndex.from_arrays([table.rows[lists.owners], lists.places], names=["row", "image"])
+    return pd.DataFrame({"share": parts.shares, "effect": parts.effects}, index).iloc[lists.callers_order]
