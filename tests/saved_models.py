@@ -20,7 +20,15 @@ MODELS = {
     "poisson": ("visits ~ age + offset(np.log(years)) + (1 | patient) + (1 | centre)", {"method": "mle"}),
     "negbinomial": ("visits ~ I(age > 50) + (1 | centre)", {"method": semireg.MCMC(2, 200)}),
     "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
+    "cnn_window": ("malignant ~ age + cnn(slice, window=(-900, 0), size=8, members=1, epochs=3)", {}),
+    "cnn_volume_lists": ("malignant ~ age + cnn(scans, volume=True, size=4, members=1, epochs=3)", {}),
 }
+
+
+def with_scans(rows):
+    """Hounsfield units made from the pictures: a slice, and a list of two volumes."""
+    units = [8 * image.astype(np.int16) - 1500 for image in rows.image]
+    return rows.assign(slice=[each[..., 0] for each in units], scans=[[each, each[4:, 2:]] for each in units])
 
 
 def new_rows():
@@ -42,7 +50,7 @@ def new_rows():
 
 def results(fit):
     with warnings.catch_warnings(action="ignore", category=semireg.SemiregWarning):
-        found = [fit.predict(new_rows(), interval=True, conditional=own) for own in (False, True)]
+        found = [fit.predict(with_scans(new_rows()), interval=True, conditional=own) for own in (False, True)]
     return np.concatenate([np.ravel(part) for part in (*found, fit.params, fit.conf_int(), fit.scales)])
 
 
@@ -51,7 +59,8 @@ if __name__ == "__main__":
         path = FOLDER / f"{name}-format{FORMAT}.semireg"
         if not path.exists():
             lesions = semireg.datasets.simulate_lesions(400, size=16)
-            data = lesions if name == "cnn" else semireg.datasets.simulate_cohort(400)
-            fit = semireg.fit(formula, data, family="bernoulli" if name == "cnn" else name, **options)
+            is_cnn = name.startswith("cnn")
+            data = with_scans(lesions) if is_cnn else semireg.datasets.simulate_cohort(400)
+            fit = semireg.fit(formula, data, family="bernoulli" if is_cnn else name, **options)
             fit.save(path, groups=True)
             np.savetxt(path.with_suffix(".txt"), results(fit), "%.10g")

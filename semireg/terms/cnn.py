@@ -104,7 +104,9 @@ class CNN(Term, tag="term.cnn"):
         return (Notice("image_learnt_too_little", text),) if self.learnt_too_little else ()
 
     def describe(self, gamma: Array) -> list[Description]:
-        return [Description(self.label, "complex intercept", self.covers)]
+        scale = self._form.scale
+        shades = f"; black is {scale.low:g} and white is {scale.high:g}" if scale else ""
+        return [Description(self.label, "complex intercept", self.covers + shades)]
 
     @cached_property
     def _committee(self) -> Committee:

@@ -85,6 +85,7 @@ def test_a_model_of_dicom_files_holds_no_header_and_reads_arrays_alike(new, tmp_
     data = new.assign(scan=files)
     fit = semireg.fit(f"y ~ cnn(scan, size=8, epochs=2, members=1{window})", data, family="gaussian")
     fit.save(tmp_path / "model")
+    assert ("black is -1000 and white is 400" in " ".join(str(fit.summary()).split())) == bool(window)
     assert PATIENT.encode() not in (tmp_path / "model").read_bytes()
     risks = semireg.load(tmp_path / "model").predict({"scan": slices})
     assert_allclose(risks, fit.predict(data), rtol=1e-5)

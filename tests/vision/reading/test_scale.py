@@ -1,5 +1,7 @@
 """One shape, type and scale for a column."""
 
+import io
+
 import imagecodecs
 import numpy as np
 import pytest
@@ -104,7 +106,10 @@ def test_deep_colour_is_the_same_in_any_container(tmp_path):
     (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(TWELVE))
     (tmp_path / "a.jp2").write_bytes(imagecodecs.jpeg2k_encode(TWELVE, bitspersample=12))
     with Image.open(tmp_path / "a.png") as image, Image.open(tmp_path / "a.ppm") as other:
-        assert_same(learn(TWELVE, image, other, *tmp_path.iterdir())[0])
+        in_memory = Image.open(io.BytesIO((tmp_path / "planar.tif").read_bytes()))
+        for _ in range(2):
+            assert_same(learn(TWELVE, image, other, in_memory, *tmp_path.iterdir())[0])
+            image.load()
         image.paste((255, 255, 255), (0, 0, 52, 40))
         assert learn(image)[0].min() == 255
 

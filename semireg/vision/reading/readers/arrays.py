@@ -1,7 +1,5 @@
 """Arrays in any usual layout, as a picture or a volume."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from semireg.errors import SemiregError
@@ -36,11 +34,7 @@ def volume(array: Array) -> Volume:
     if array.ndim != 4 or array.shape[3] not in (1, 3):
         raise SemiregError(f"has shape {array.shape}; give a volume three axes, and any colour as a fourth")
     check_voxels(*array.shape[:3])
-    return Volume(slabs(array))
-
-
-def slabs(array: Array) -> Iterator[Array]:
-    return (array[part] for part in chunks(len(array), SLAB_VOXELS // array[0].size))
+    return Volume(array[part] for part in chunks(len(array), SLAB_VOXELS // array[0].size))
 
 
 def check_numbers(dtype: np.dtype) -> None:

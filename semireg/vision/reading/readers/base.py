@@ -12,6 +12,7 @@ from semireg.util.arrays import Array
 # Below Pillow's own warning at 89 million, so that every accepted file opens silently.
 MAX_PIXELS = 80_000_000
 MAX_VOXELS = 600_000_000  # a whole-body CT of 2,000 slices has 524 million
+MAX_SIDE = 10_000  # of a volume
 SLAB_VOXELS = 2**19  # so that a slab's floats stay in the processor's cache
 
 
@@ -47,9 +48,11 @@ def check_area(height: int, width: int) -> None:
 
 
 def check_voxels(*sides: int) -> None:
-    if math.prod(sides) > MAX_VOXELS:
+    if math.prod(sides) > MAX_VOXELS or max(sides) > MAX_SIDE:
         shape = " x ".join(f"{side:,}" for side in sides)
-        raise SemiregError(f"is {shape}, over the limit of {MAX_VOXELS:,} voxels; crop or shrink it")
+        raise SemiregError(
+            f"is {shape}, over the limit of {MAX_VOXELS:,} voxels or {MAX_SIDE:,} a side; shrink it"
+        )
     if min(sides) < 2:
         raise single_picture()
 

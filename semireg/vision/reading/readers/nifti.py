@@ -8,9 +8,16 @@ from numpy.lib.recfunctions import structured_to_unstructured
 lazy import nibabel
 
 from semireg.errors import SemiregError
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, chunks
 from semireg.vision.reading.readers import arrays
-from semireg.vision.reading.readers.base import Picture, Volume, check_area, check_voxels, several_frames
+from semireg.vision.reading.readers.base import (
+    SLAB_VOXELS,
+    Picture,
+    Volume,
+    check_area,
+    check_voxels,
+    several_frames,
+)
 from semireg.vision.reading.resampling import canonical
 
 _FIRST_MAGIC, _SECOND_MAGIC = slice(344, 348), slice(4, 8)
@@ -27,7 +34,7 @@ def picture(file: BinaryIO, size: int | None) -> Picture:
         raise several_frames()
     thin = 2 - sides[::-1].index(1)
     check_area(*np.delete(sides, thin).tolist())
-    voxels, directions = _rescaled(_stored(image, sides), image), _directions(image)
+    voxels, directions = _voxels(image, sides, slice(None)), _directions(image)
     if directions is None or _is_nominal(image.affine):
         return Picture(voxels.squeeze(thin))
     voxels = canonical(voxels, directions)
@@ -39,7 +46,8 @@ def volume(file: BinaryIO) -> Volume:
     image, sides = _opened(file)
     check_voxels(*sides)
     # The file's last axis changes slowest, so slabs along that one are contiguous.
-    slabs = (_rescaled(slab, image) for slab in arrays.slabs(_stored(image, sides).swapaxes(0, 2)))
+    parts = chunks(sides[2], SLAB_VOXELS // (sides[0] * sides[1]))
+    slabs = (_voxels(image, sides, part).swapaxes(0, 2) for part in parts)
     directions = _directions(image)
     return Volume(slabs, (np.eye(3) if directions is None else directions)[:, ::-1])
 
@@ -54,17 +62,12 @@ def _opened(file: BinaryIO) -> tuple[nibabel.Nifti1Image, tuple[int, ...]]:
     return image, (*image.shape, 1, 1)[:3]
 
 
-def _stored(image: nibabel.Nifti1Image, sides: tuple[int, ...]) -> Array:
-    """Shape (*sides, channels)."""
-    voxels = image.dataobj.get_unscaled().reshape(sides, order="F")  # type: ignore[attr-defined]
+def _voxels(image: nibabel.Nifti1Image, sides: tuple[int, ...], slices: slice) -> Array:
+    """These slices along the last side, rescaled, with a fourth axis for the channels."""
+    voxels = image.dataobj.reshape(sides)[:, :, slices]  # type: ignore[attr-defined]
     voxels = structured_to_unstructured(voxels)[..., :3] if voxels.dtype.names else voxels[..., None]
     arrays.check_numbers(voxels.dtype)
     return voxels
-
-
-def _rescaled(voxels: Array, image: nibabel.Nifti1Image) -> Array:
-    slope, intercept = image.dataobj.slope, image.dataobj.inter  # type: ignore[attr-defined]
-    return voxels if (slope, intercept) == (1, 0) else voxels * np.float64(slope) + intercept
 
 
 def _directions(image: nibabel.Nifti1Image) -> Array | None:

@@ -13,6 +13,7 @@ from semireg.vision.reading.readers.base import Picture, Volume, check_area, sin
 
 # A fixed list, because some of Pillow's other readers start outside programs.
 FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
+DEEP_FORMATS = ("PNG", "TIFF", "PPM", "JPEG2000")
 # For each EXIF orientation: Pillow's way to undo it; and NumPy's, as whether to transpose and what to flip.
 _UPRIGHT = {
     2: (Image.Transpose.FLIP_LEFT_RIGHT, False, (1,)),
@@ -92,6 +93,16 @@ def _upright_image(image: Image.Image, orientation: int) -> Image.Image:
 def _orientation(image: Image.Image) -> int:
     """Call only after ``load``, which turns a TIFF upright and drops its tag."""
     return image.getexif().get(ExifTags.Base.Orientation, 1)
+
+
+def cuts_colour(image: ImageFile.ImageFile) -> bool:
+    """Whether the image is yet to be loaded, and its colour samples may have more bits than Pillow keeps."""
+    if not image.tile or image.mode not in ("RGB", "RGBA"):
+        return False
+    bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, 8)
+    return (
+        np.max(bits) > 8 or image.tile[0].codec_name in ("ppm", "jpeg2k") or ";16" in str(image.tile[0].args)
+    )
 
 
 def _deep_picture(image: ImageFile.ImageFile, file: BinaryIO) -> Picture | None:

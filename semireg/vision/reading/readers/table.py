@@ -21,7 +21,6 @@ from semireg.vision.reading.readers.base import MAX_PIXELS, Picture, Volume, sin
 
 _HEAD_BYTES = 348  # to the end of a NIfTI header
 _GZIP = b"\x1f\x8b"
-_MAY_HOLD_DEEP_COLOUR = ("PNG", "TIFF", "PPM", "JPEG2000")
 
 
 class Reader(NamedTuple):
@@ -46,8 +45,7 @@ READERS = (
 def read_picture(value: object, size: int | None) -> Picture:
     """``size`` is the square that it is meant for, if a reader may save work by reducing it."""
     if is_path(value):
-        with _opened(Path(value).expanduser()) as (reader, file):
-            return reader.picture(file, size)
+        return _from_file(_raw(Path(value).expanduser()), size)
     if isinstance(value, Image.Image):
         return _from_image(value)
     return arrays.picture(_as_array(value))
@@ -64,7 +62,7 @@ def opened_volume(value: object) -> Iterator[Volume]:
         with _unquoted("holds a DICOM file"):
             yield dicom.folder_volume(path)
     else:
-        with _opened(path) as (reader, file):
+        with _opened(_raw(path)) as (reader, file):
             yield reader.volume(file)
 
 
@@ -97,9 +95,18 @@ def fault(error: Exception) -> str:
     return f"cannot be decoded ({str(error)[:120] or type(error).__name__})"
 
 
+def _raw(path: Path) -> io.FileIO:
+    return io.FileIO(os.fspath(path))  # pydicom opens a file again by its name, which must be text
+
+
+def _from_file(raw: io.FileIO | io.BytesIO, size: int | None = None) -> Picture:
+    with _opened(raw) as (reader, file):
+        return reader.picture(file, size)
+
+
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Reader, BinaryIO]]:
-    with photographs.WatchedFile(io.FileIO(os.fspath(path))) as file:
+def _opened(raw: io.FileIO | io.BytesIO) -> Iterator[tuple[Reader, BinaryIO]]:
+    with photographs.WatchedFile(raw) as file:
         zipped = file.peek(1).startswith(_GZIP)
         content: BinaryIO = gzip.GzipFile(fileobj=file) if zipped else file  # type: ignore[assignment]
         head = content.read(_HEAD_BYTES)
@@ -135,18 +142,21 @@ def _as_array(value: object) -> Array:
 
 
 def _from_image(image: Image.Image) -> Picture:
-    """Pillow holds only the high byte of deep colour. The image's file has the rest, if it still matches."""
+    """Pillow holds only the high byte of deep colour, so that is read from the image's file."""
     photographs.check(image)
-    shown = photographs.from_image(image)
-    has_file = isinstance(image, ImageFile.ImageFile) and image.filename
-    if has_file and image.format in _MAY_HOLD_DEEP_COLOUR and image.mode in ("RGB", "RGBA"):
-        with suppress(OSError, ValueError):
-            stored = read_picture(image.filename, None)  # type: ignore[attr-defined]
-            if isinstance(stored.pixels, np.ndarray) and _is_reduction(shown, stored.pixels):
+    if not (isinstance(image, ImageFile.ImageFile) and image.format in photographs.DEEP_FORMATS):
+        return photographs.from_image(image)
+    if image.fp and photographs.cuts_colour(image):
+        image.fp.seek(0)
+        return _from_file(io.BytesIO(image.fp.read()))
+    was_loaded, shown = not image.tile, photographs.from_image(image)
+    if was_loaded and image.filename:  # the caller may have drawn on it, or changed the file
+        with suppress(OSError, ValueError), Image.open(image.filename, formats=photographs.FORMATS) as fresh:
+            if photographs.cuts_colour(fresh) and _is_reduction(shown, stored := _from_image(fresh)):
                 return stored
     return shown
 
 
-def _is_reduction(shown: Picture, deep: Array) -> bool:
-    reduced = np.asarray(shown.pixels)
-    return deep.dtype != np.uint8 and deep.shape == reduced.shape and np.abs(deep / 257 - reduced).max() <= 1
+def _is_reduction(shown: Picture, stored: Picture) -> bool:
+    reduced, deep = np.asarray(shown.pixels), np.asarray(stored.pixels)
+    return deep.shape == reduced.shape and np.abs(deep / (stored.white or 65535) * 255 - reduced).max() <= 1

@@ -23,7 +23,7 @@ def picture(file: BinaryIO, size: int | None) -> Picture:
     with TiffFile(file) as tiff:
         page, *others = _largest_pages(tiff)
         check_area(page.imagelength, page.imagewidth)
-        if others or page.imagedepth > 1:
+        if others or page.imagedepth > 1 or any(series.size > page.size for series in tiff.series):
             raise several_frames()
         if page.bitspersample <= 8 and page.sampleformat == 1:
             file.seek(0)
