@@ -15,6 +15,7 @@ DARKEST_WHITE = 16  # fractions that stop below this are an overshoot or a z-sco
 _FULL_SCALES = (1, 255, 4095, 65535)
 _IGNORED_SHARE = 0.01  # of the training images, at either end, so that a stray one does not set the scale
 _MARGIN = 0.1  # of the range, so that a new picture can be darker or brighter than any in training
+_FEWEST_STEPS = 5  # the ends are rounded to a power of ten that goes at least this often into the range
 
 
 class Numbers(IntEnum):
@@ -49,7 +50,7 @@ def learn_scale(facts: Array) -> Scale:
     if full and high - low > full / 2:
         return Scale(0.0, float(full), full, whole)
     span = high - low or abs(high) or 1.0
-    step = 10.0 ** math.floor(math.log10(span / 2))
+    step = 10.0 ** math.floor(math.log10(span / _FEWEST_STEPS))
     low, high = math.floor((low - _MARGIN * span) / step), math.ceil((high + _MARGIN * span) / step)
     return Scale(low * step, high * step, full, whole)
 

@@ -146,4 +146,4 @@ class Plan:
 
 def _stride(options: Options) -> int | None:
     """At 32 pixels the built-in net reads as well from an 8 x 8 map as from its usual 16 x 16, and sooner."""
-    return 4 if options.backbone is None and options.size == TINY_IMAGE else None
+    return 4 if options.backbone is None and options.size == TINY_IMAGE and not options.volume else None
