@@ -143,7 +143,7 @@ def test_image_plots(fit):
     assert len(render(net.plot_history()).lines) == 6
     axes = render(net.plot_saliency(data[["image"]][:3]))
     assert axes.shape == (3, 2) and (axes[2, 0].images[0].get_array() == data.image[2]).all()
-    with pytest.raises(SemiregError, match="1 to 24 rows"):
+    with pytest.raises(SemiregError, match="1 to 24 images"):
         net.plot_saliency(data)
     with pytest.raises(SemiregError, match="has none"):
         fit.plot_history()

@@ -64,7 +64,7 @@ def _opened(file: BinaryIO) -> tuple[nibabel.Nifti1Image, tuple[int, ...]]:
 
 def _voxels(image: nibabel.Nifti1Image, sides: tuple[int, ...], slices: slice) -> Array:
     """These slices along the last side, rescaled, with a fourth axis for the channels."""
-    voxels = image.dataobj.reshape(sides)[:, :, slices]  # type: ignore[attr-defined]
+    voxels = image.dataobj.reshape(sides)[:, :, slices]
     voxels = structured_to_unstructured(voxels)[..., :3] if voxels.dtype.names else voxels[..., None]
     arrays.check_numbers(voxels.dtype)
     return voxels
