@@ -40,7 +40,7 @@ def built_in_3d(size: int, channels: int) -> nn.Module:
     """The same plan for a volume. No map is wider than 23, since each voxel of it costs 27 products."""
     stride = max(size // 16, 2)
     side, width, kernel = size // stride, 16, max(stride, 4)
-    layers = [nn.Conv3d(channels, width, kernel, stride, (kernel - stride) // 2, bias=False)]
+    layers: list[nn.Module] = [nn.Conv3d(channels, width, kernel, stride, (kernel - stride) // 2, bias=False)]
     layers += _rectified(width, nn.BatchNorm3d)
     while side > 4:
         wider = min(2 * width, 64)

@@ -68,7 +68,7 @@ def _read(column: Column) -> tuple[Images, Array]:
         else:
             images, facts = _into_memory(column)
     if column.learning:  # the cache may hold images that a prediction has converted
-        form.check_holds(facts["colour"].any(), (facts["numbers"] != Numbers.BYTES).any())
+        form.check_holds(bool(facts["colour"].any()), deep=bool((facts["numbers"] != Numbers.BYTES).any()))
     return images, facts
 
 

@@ -102,13 +102,13 @@ class Cells:
     counts: Array
 
     @classmethod
-    def of(cls, cells: Array, rows: Sequence[object]) -> Self:
+    def of(cls, cells: Array, rows: Array) -> Self:
         """A cell that held a list has become a tuple."""
         counts = np.array([len(cell) if isinstance(cell, tuple) else 1 for cell in cells], np.intp)
         if len(long := np.flatnonzero(counts > MOST_IMAGES_A_ROW)):
             raise SemiregError(
                 f"a row can hold at most {MOST_IMAGES_A_ROW} images, and there are up to {counts.max():,} in "
-                f"row {listing(rows[row] for row in long)}. Give the slices of a scan as one volume, with "
+                f"row {listing(rows[long])}. Give the slices of a scan as one volume, with "
                 "volume=True, or choose among the images."
             )
         values: list[object] = []
