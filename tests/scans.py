@@ -1,14 +1,23 @@
 """Medical files, written with pydicom and nibabel, and a short way to read any images."""
 
+import imagecodecs
 import nibabel
 import numpy as np
-from pydicom import Dataset, FileMetaDataset, uid
+from pydicom import Dataset, FileMetaDataset, encaps, uid
 
 from semireg.data.source import objects
 from semireg.vision.reading.images import read_images, read_training_images
 
 PATIENT = "Secret^Patient"
 AXIAL = [1, 0, 0, 0, 1, 0]
+# Those that pydicom cannot write
+ENCODERS = {
+    uid.JPEGLosslessSV1: lambda x, bits: imagecodecs.jpeg8_encode(
+        x & (2**bits - 1), lossless=True, bitspersample=bits
+    ),
+    uid.JPEGLSLossless: lambda x, bits: imagecodecs.jpegls_encode(x),
+    uid.HTJ2KLossless: lambda x, bits: imagecodecs.htj2k_encode(x, reversible=True),
+}
 
 
 def dicom(path, stored, kind="MONOCHROME2", bits=None, syntax=None, **fields):
@@ -19,7 +28,11 @@ def dicom(path, stored, kind="MONOCHROME2", bits=None, syntax=None, **fields):
     header.PatientName, header.SeriesInstanceUID = PATIENT, "1.2.3"
     header.set_pixel_data(stored, kind, bits or 8 * stored.itemsize)
     header.update(fields)
-    if syntax:
+    if syntax in ENCODERS:
+        unsigned = stored.view(f"u{stored.itemsize}")
+        header.PixelData = encaps.encapsulate([ENCODERS[syntax](unsigned, header.BitsStored)])
+        header.file_meta.TransferSyntaxUID, header["PixelData"].VR = syntax, "OB"
+    elif syntax:
         header.compress(syntax)
     header.save_as(path, enforce_file_format=True)
     return path

@@ -97,9 +97,9 @@ class CachedImages:
         """The same images, which indexing puts on this scale."""
         return CachedImages(replace(self._form, scale=scale), self._segments, self._places, gains)
 
-    def reordered(self, order: Array) -> CachedImages:
-        gains = None if self._gains is None else self._gains[order]
-        return CachedImages(self._form, self._segments, self._places[order], gains)
+    def view(self, rows: Array) -> CachedImages:
+        gains = None if self._gains is None else self._gains[rows]
+        return CachedImages(self._form, self._segments, self._places[rows], gains)
 
 
 class CacheIndex:

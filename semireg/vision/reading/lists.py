@@ -34,16 +34,14 @@ class ImageLists:
         """Each row's images are sorted by their pixels, so that nothing can depend on the caller's order."""
         owners = np.arange(len(counts)).repeat(counts)
         order = np.lexsort((image_digests(images), owners))
-        ordered = images[order] if isinstance(images, np.ndarray) else images.reordered(order)
-        return cls(ordered, counts, order - (counts.cumsum() - counts)[owners])
+        return cls(_taken(images, order), counts, order - (counts.cumsum() - counts)[owners])
 
     def __len__(self) -> int:
         return len(self.counts)
 
     def __getitem__(self, rows: Rows) -> ImageLists:
-        """These rows, in memory."""
         which = self.images_of(rows)
-        return ImageLists(self.images[which], self.counts[rows], self.places[which])
+        return ImageLists(_taken(self.images, which), self.counts[rows], self.places[which])
 
     @cached_property
     def starts(self) -> Array:
@@ -63,6 +61,11 @@ class ImageLists:
         """The numbers of these rows' images."""
         counts = self.counts[rows]
         return (self.starts[rows] - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())
+
+
+def _taken(images: Images, which: Array) -> Images:
+    """Images on disk stay there."""
+    return images[which] if isinstance(images, np.ndarray) else images.view(which)
 
 
 def as_lists(inputs: Inputs) -> ImageLists:

@@ -12,7 +12,7 @@ import pydicom
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pydicom import uid
-from scans import dicom, item, learn, nifti
+from scans import ENCODERS, dicom, item, learn, nifti, series
 
 from semireg import SemiregError
 
@@ -55,8 +55,22 @@ def test_one_ct_slice_is_the_same_in_any_container(tmp_path, window):
     )
 
 
-def test_every_lossless_syntax_gives_the_same_picture():
-    assert_same(*SAMPLES.glob("MR_small*.dcm"))
+@pytest.mark.parametrize(
+    "syntax", [*ENCODERS, uid.JPEG2000Lossless, uid.RLELossless], ids=lambda each: each.keyword
+)
+@pytest.mark.parametrize(("stored", "bits"), [(CT, 16), (CT, 12), (LEVELS, 12), (LEVELS.astype("u1"), 8)])
+def test_every_lossless_syntax_gives_the_same_picture(tmp_path, syntax, stored, bits):
+    assert_same(stored, dicom(tmp_path / "a", stored, bits=bits, syntax=syntax))
+
+
+def test_large_files_are_read_alone_and_in_a_folder(tmp_path):
+    large = CT.repeat(13, 0).repeat(13, 1)
+    assert large.nbytes > 2**22
+    voxels = np.dstack([large, -large])
+    folder = series(tmp_path / "scan", voxels)
+    assert_same(voxels, folder, volume=True)
+    (tmp_path / "zipped").write_bytes(gzip.compress(dicom(tmp_path / "a", large).read_bytes(), 1))
+    assert_same(large, tmp_path / "a", tmp_path / "zipped")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +113,11 @@ def test_each_of_pydicoms_files_loads_or_is_refused_for_a_true_reason():
             with pytest.raises(SemiregError, match="several frames"):
                 learn(path)
             assert learn(path, volume=True)[0].std() > 0
+        elif header.PhotometricInterpretation == "MONOCHROME2":
+            with warnings.catch_warnings(action="ignore"):
+                expected = pydicom.pixels.apply_modality_lut(header.pixel_array, header)
+            expected = expected * header.get("DoseGridScaling", 1) * (255 if header.BitsAllocated == 1 else 1)
+            assert_same(path, expected, window=(expected.min(), expected.max()), size=64)
         else:
             assert learn(path)[0].std() > 0
 
@@ -128,11 +147,12 @@ def test_no_header_field_reaches_a_message(tmp_path):
     assert caught.value.__context__ is None
 
 
-@pytest.mark.parametrize("name", ["plain.dcm", "rle.dcm", "a.nii", "a.nii.gz"])
+@pytest.mark.parametrize("name", ["plain.dcm", "rle.dcm", "jpeg.dcm", "a.nii", "a.nii.gz"])
 @pytest.mark.parametrize("kept", [0.02, 0.5, 0.999])
 def test_a_truncated_file_is_refused(tmp_path, name, kept):
     path = tmp_path / name
-    nifti(path, CT) if ".nii" in name else dicom(path, CT, syntax=uid.RLELossless if "rle" in name else None)
+    syntax = {"rle.dcm": uid.RLELossless, "jpeg.dcm": uid.JPEGLosslessSV1}.get(name)
+    nifti(path, CT) if ".nii" in name else dicom(path, CT, syntax=syntax)
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(SemiregError, match="row 1"):
         learn(CT, path)

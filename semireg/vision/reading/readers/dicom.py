@@ -3,6 +3,8 @@
 Only the fields that describe pixels and their place are parsed, and no message quotes one.
 """
 
+import io
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,13 +15,15 @@ lazy from pydicom import Dataset, pixels, uid
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
+from semireg.vision.reading.readers import dicom_codecs
 from semireg.vision.reading.readers.base import Picture, Volume, check_area, check_voxels, several_frames
 from semireg.vision.reading.readers.series import stacked
 
 HEAD_BYTES = 132
 # A file without the standard's preamble starts with group 2 or 8, in either byte order.
 _BARE_STARTS = (b"\x02\x00\x00\x00", b"\x02\x00\x01\x00", b"\x08\x00", b"\x00\x08\x00")
-_DEFERRED_BYTES = 4096  # longer values, which the pixels are, stay on disk until the limits are checked
+# pydicom parses a file faster in memory. In a larger one, the pixels wait until the limits are checked.
+_IN_MEMORY_BYTES, _DEFERRED_BYTES = 2**22, 2**12
 _SERIES = 0x0020000E
 _PIXEL_DATA = (0x7FE00008, 0x7FE00009, 0x7FE00010)  # floats, doubles and integers
 _TAGS = [
@@ -60,11 +64,11 @@ def volume(file: BinaryIO) -> Volume:
 
 def folder_volume(folder: Path) -> Volume:
     """Files that are no DICOM images, such as a DICOMDIR, a report or a README, are passed over."""
-    headers = []
-    for path in sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != "."):
+    headers, paths = [], sorted(path for path in folder.iterdir() if path.is_file() and path.name[0] != ".")
+    for path in paths:
         if (header := _slice_header(path)) is not None:
             headers.append(header)
-            check_voxels(max(len(headers), 2), header.Rows, header.Columns)
+            check_voxels(max(len(paths), 2), header.Rows, header.Columns)
     if not headers:
         raise SemiregError("is a folder with no DICOM image directly in it; give the folder of one series")
     # The raw bytes, since pydicom would quote an irregular identifier in a warning.
@@ -76,9 +80,9 @@ def folder_volume(folder: Path) -> Volume:
 def _slice_header(path: Path) -> Dataset | None:
     """None for another kind of file. A damaged slice is an error, since no gap shows one lost at an end."""
     with path.open("rb") as file:
-        head = file.read(HEAD_BYTES)
-    if recognises(head):
-        header = _header(path)
+        head = file.peek(HEAD_BYTES)
+        header = _header(file) if recognises(head) else None
+    if header is not None:
         if _has_pixels(header):
             return header
         is_slice = "Image Storage" in uid.UID(header.file_meta.get("MediaStorageSOPClassUID", "")).name
@@ -89,8 +93,14 @@ def _slice_header(path: Path) -> Dataset | None:
     return None
 
 
-def _header(source: BinaryIO | Path) -> Dataset:
-    header = pydicom.dcmread(source, defer_size=_DEFERRED_BYTES, force=True, specific_tags=_TAGS)
+def _header(file: BinaryIO) -> Dataset:
+    expected = min(os.fstat(file.fileno()).st_size, _IN_MEMORY_BYTES)
+    if len(content := file.read(expected + 1)) <= expected:
+        header = pydicom.dcmread(io.BytesIO(content), force=True, specific_tags=_TAGS)
+        header.buffer = None  # or a folder's slices would be held twice
+    else:
+        file.seek(0)
+        header = pydicom.dcmread(file, defer_size=_DEFERRED_BYTES, force=True, specific_tags=_TAGS)
     if not header.file_meta.get("TransferSyntaxUID"):
         implicit, little_endian = header.original_encoding
         explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
@@ -162,11 +172,7 @@ def _field(header: Dataset, index: int, group: str, name: str) -> Any:
 
 def _frame(header: Dataset, index: int) -> Array:
     """(rows, columns, channels): RGB, or grey in the modality's units with higher values brighter."""
-    try:
-        pixels.get_decoder(header.file_meta.TransferSyntaxUID)
-    except NotImplementedError:
-        raise SemiregError("is compressed in a way that pydicom cannot decode, as video is") from None
-    stored = pixels.pixel_array(header, index=index)
+    stored = _stored(header, index)
     kind = header.PhotometricInterpretation
     if kind == "PALETTE COLOR":
         colours = pixels.apply_color_lut(stored, header)
@@ -177,6 +183,18 @@ def _frame(header: Dataset, index: int) -> Array:
     if header.get("BitsAllocated") == 1:
         return stored.astype(bool)[..., None]
     return _grey(stored, header, index, inverted=kind == "MONOCHROME1")[..., None]
+
+
+def _stored(header: Dataset, index: int) -> Array:
+    syntax = header.file_meta.TransferSyntaxUID
+    if header.SamplesPerPixel == 1 and dicom_codecs.is_available(syntax):
+        decoder = dicom_codecs.decoder(syntax)
+    else:
+        try:
+            decoder = pixels.get_decoder(syntax)
+        except NotImplementedError:
+            raise SemiregError("is compressed in a way that pydicom cannot decode, as video is") from None
+    return decoder.as_array(header, index=index)[0]
 
 
 def _grey(stored: Array, header: Dataset, index: int, inverted: bool) -> Array:
