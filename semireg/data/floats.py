@@ -23,9 +23,9 @@ def as_floats(array: ExtensionArray) -> Array:
     return np.where(zeros, 0.0, values) if np.any(zeros) else values
 
 
-def is_sas_zero(values: Array | float) -> Array | bool:
+def is_sas_zero(values: Array | float) -> Array | np.bool:
     """pandas reads each zero in a SAS transport file as the smallest IBM float, 5.4e-79."""
-    return abs(values - _SAS_ZERO) < _SAS_ZERO_SPREAD * _SAS_ZERO
+    return np.abs(values - _SAS_ZERO) < _SAS_ZERO_SPREAD * _SAS_ZERO
 
 
 def _as_typed(values: Array) -> Array:
@@ -55,8 +55,8 @@ def without_noise(distinct: Array) -> Array:
     centres = np.bincount(cluster, values) / np.bincount(cluster)
     decimals = int(-np.log10(10 * noise))  # the last that the noise leaves alone
     rounded = np.array([round(centre, decimals) for centre in centres.tolist()])
-    place = np.searchsorted(values, distinct).clip(max=len(values) - 1)
-    return np.where(np.isfinite(distinct), rounded[cluster[place]], distinct)
+    places = np.searchsorted(values, distinct).clip(max=len(values) - 1)
+    return np.where(np.isfinite(distinct), rounded[cluster[places]], distinct)
 
 
 def nearest_but_for_noise(value: float, known: Array) -> int:

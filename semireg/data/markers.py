@@ -103,7 +103,7 @@ def refuse_missing_codes(what: str, names: Sequence[str]) -> None:
     """Refuse the likes of 1, 2, 3, 9. ``names`` spell rising numbers."""
     values = numbers_of(names)
     steps = np.diff(values)
-    for gap in np.flatnonzero(steps >= _CODE_GAP):
+    for gap in np.flatnonzero(steps >= _CODE_GAP).tolist():
         below, above = slice(gap + 1), slice(gap + 1, None)
         for scale, codes in ((values[below], names[above]), (values[above], names[below])):
             is_scale = len(scale) > 1 and (np.diff(scale) == 1).all()

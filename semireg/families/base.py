@@ -59,6 +59,7 @@ class Family(Record):
 
     ratio: ClassVar[str | None] = None  # what an exponentiated coefficient is called
     parameters: ClassVar[tuple[str, ...]] = ()  # the positive parameters beside the link scale
+    aux_prior_share: ClassVar[float] = 1.0  # their half-t prior's scale, as a share of the usual one
     multi_predictor: ClassVar[bool] = False
     predicts_risk: ClassVar[bool] = False  # whether a prediction is the probability of one event
     least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD

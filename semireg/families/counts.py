@@ -104,6 +104,7 @@ class Poisson(Counts, tag="family.poisson"):
 class NegativeBinomial(Counts, tag="family.negbinomial"):
     name = "negbinomial"
     parameters = ("dispersion",)
+    aux_prior_share = 0.2  # few events cannot rule out a huge dispersion, which would widen every interval
     long_tailed_mean = True
     stan = StanCode(
         """
@@ -115,6 +116,11 @@ class NegativeBinomial(Counts, tag="family.negbinomial"):
         """,
         vectors=("value", "log_factorials"),
     )
+
+    @property
+    def aux_prior_power(self) -> float:
+        """Near zero the prior is then flat in the dispersion's root, the SD of the rows' relative rates."""
+        return -0.5
 
     def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
         xp, functions, y = namespace(eta), special(eta), response.value

@@ -34,7 +34,8 @@ def _clip(
     x: Value, lower: Value = None, upper: Value = None, *, a_min: Value = None, a_max: Value = None
 ) -> Value:
     limits = (a_min if lower is None else lower, a_max if upper is None else upper)
-    return np.clip(floats(x), *(None if limit is None else floats(limit) for limit in limits))
+    low, high = (None if limit is None else floats(limit) for limit in limits)
+    return np.clip(floats(x), low, high)
 
 
 def _round(x: Value, decimals: int = 0) -> Value:

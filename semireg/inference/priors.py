@@ -27,9 +27,16 @@ def half_t(log_value: Array, scale: Array | float) -> LogDensity:
     return LogDensity(value, 1 - 4 * share, 8 * share * (1 - share))
 
 
+def half_t_scales(regression: Regression) -> Array:
+    """For each parameter after the weights."""
+    scales = np.full(regression.layout.size, SCALE_PRIOR * regression.effect_scale)
+    scales[regression.layout.aux] *= regression.family.aux_prior_share
+    return scales[regression.layout.scales]
+
+
 def scale_prior(regression: Regression, logs: Array) -> LogDensity:
     """The prior of the parameters after the weights: half-t, times each to the power ``scale_powers``."""
-    value, slope, curvature = half_t(logs, SCALE_PRIOR * regression.effect_scale)
+    value, slope, curvature = half_t(logs, half_t_scales(regression))
     powers = regression.scale_powers
     return LogDensity(value + powers * logs, slope + powers, curvature)
 

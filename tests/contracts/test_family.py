@@ -18,6 +18,8 @@ from semireg.inference.methods import METHODS
 
 pytestmark = pytest.mark.parametrize("family", list(FAMILIES))
 each_method = pytest.mark.parametrize("method", list(METHODS))
+# Counts are overdispersed under a model that lacks some of their true terms.
+leaves_terms_out = pytest.mark.filterwarnings("ignore:.*the counts are overdispersed")
 TERMS = ("linear terms", "offset")
 
 
@@ -113,6 +115,7 @@ def test_the_marginal_effect_is_the_slope_of_the_predictions(family):
     assert_allclose(fit.marginal_effects(data)["estimate"]["x"], (ahead - behind) / 2e-4, rtol=1e-4)
 
 
+@leaves_terms_out
 def test_selection_and_comparison_find_the_predictor(family):
     data = study(family, *TERMS)
     chosen = semireg.select_inputs("y ~ x + size + season", data, [1], [0], 1, 2, family=family)
@@ -146,6 +149,7 @@ PLOTS = {
 
 
 @pytest.mark.parametrize("plot", [name[5:] for name in dir(semireg.Fit) if name.startswith("plot_")])
+@leaves_terms_out
 def test_each_plot_draws_or_says_why_it_cannot(family, plot):
     rows, kind = study(family, *TERMS), FAMILIES[family]
     needs = {"roc": kind.predicts_risk, "decision": kind.predicts_risk, "calibration": kind.calibration_link}

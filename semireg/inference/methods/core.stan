@@ -26,7 +26,7 @@ data {
 
   matrix[n_priors, width] prior_root;
   vector[n_priors] prior_target;
-  real<lower=0> aux_scale;
+  vector[n_free + n_shrunk - width] aux_scale;
   vector[n_free + n_shrunk - width] scale_powers;
 
   array[n_groups > 0 ? n_rows : 0] int<lower=1> group;
@@ -60,7 +60,7 @@ model {
   if (n_priors > 0) target += -0.5 * dot_self(prior_root * w - prior_target);
   if (n_theta > width) {
     vector[n_theta - width] logs = tail(theta, n_theta - width);
-    target += log_half_t(logs, rep_vector(aux_scale, n_theta - width)) + dot_product(scale_powers, logs);
+    target += log_half_t(logs, aux_scale) + dot_product(scale_powers, logs);
   }
 
   if (multi_predictor) {

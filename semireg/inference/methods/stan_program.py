@@ -9,7 +9,7 @@ import numpy as np
 from semireg.families import FAMILIES, Family
 from semireg.families.response import Response
 from semireg.inference.laplace import Laplace
-from semireg.inference.priors import SCALE_PRIOR
+from semireg.inference.priors import half_t_scales
 from semireg.inference.quadrature import GroupedLikelihood
 from semireg.inference.target import Target
 
@@ -86,7 +86,7 @@ def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
         "log_constant": target.constant,
         "prior_root": target.root,
         "prior_target": target.target,
-        "aux_scale": SCALE_PRIOR * laplace.regression.effect_scale,
+        "aux_scale": half_t_scales(laplace.regression),
         "scale_powers": laplace.regression.scale_powers,
     }
 
