@@ -1,4 +1,7 @@
-"""Random changes to training images, made on the device. Batches are (rows, height, width, 3)."""
+"""Random changes to training images, made on the device.
+
+Batches are (rows, *sides, channels). A volume is changed within its first two axes, the axial plane.
+"""
 
 import math
 

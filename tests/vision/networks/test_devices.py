@@ -71,9 +71,10 @@ def test_parallel_jobs_take_the_gpus_in_turn(monkeypatch):
     assert hardware.spread(torch.device("cuda:1"), 0).index == 1
 
 
-def test_a_gpu_and_a_processor_make_the_same_random_changes():
+@pytest.mark.parametrize("shape", [(12, 12, 3), (12, 12, 12, 1)], ids=["pictures", "volumes"])
+def test_a_gpu_and_a_processor_make_the_same_random_changes(shape):
     rng = np.random.default_rng(0)
-    images = torch.tensor(rng.integers(256, size=(61, 12, 12, 3), dtype=np.uint8))
+    images = torch.tensor(rng.integers(256, size=(61, *shape), dtype=np.uint8))
     changes = torch.tensor(augment.draw_changes("dihedral", 0.25, 20, 64, 12, rng))
     assert len(changes[..., 0].unique()) == 8
     for change in changes:
@@ -173,3 +174,23 @@ def test_replaying_recorded_steps_changes_nothing(family, options, recorded, mon
     monkeypatch.setattr(loop, "_MOST_TOGETHER", 1)
     plain = semireg.fit(formula, data, "evidence_ard", family=family, device="cuda").predict(data)
     np.testing.assert_allclose(replayed, plain, rtol=1e-6)
+
+
+@needs_gpu
+@pytest.mark.parametrize("size", [16, 40])
+def test_lists_of_volumes_are_replayed_too(size, monkeypatch):
+    rng = np.random.default_rng(0)
+    trait = rng.normal(size=300)
+    scans = [list(rng.normal(level, 1, (rng.integers(1, 4), 6, 6, 6))) for level in trait]
+    data, formula = (
+        {"y": rng.normal(trait), "scans": scans},
+        f"y ~ cnn(scans, volume=True, {size=}, epochs=8)",
+    )
+    shapes, record = [], replay.Replayer._record
+    monkeypatch.setattr(replay.Replayer, "_record", lambda *given: shapes.append(1) or record(*given))
+    replayed = semireg.fit(formula, data, family="gaussian", device="cuda").predict(data)
+    assert shapes
+    assert np.corrcoef(replayed, trait)[0, 1] > 0.9
+    monkeypatch.setattr(loop, "Replayer", lambda enabled: replay.Replayer(False))
+    plain = semireg.fit(formula, data, family="gaussian", device="cuda").predict(data)
+    np.testing.assert_allclose(replayed, plain, rtol=1e-5)
