@@ -29,7 +29,7 @@ from semireg.util.progress import bar
 # Work is counted in likelihood values. ``cost`` is that of one draw.
 GPU_PAYS = 20_000_000  # a step; below this, starting torch and CUDA costs more than it saves
 _COORDINATE_COST = 10
-_STEP_BUDGET = 100_000  # fixed draws are added up to this much work a step
+_STEP_BUDGET = 64_000  # fixed draws are added up to this much work a step
 _CHEAP, _COSTLY = 1_000, 20_000
 _MOST_FIXED, _FEWEST_FIXED, _FEWEST_FIXED_IF_COSTLY = 2048, 256, 128
 _FIXED_A_COORDINATE = 4  # with fewer draws, the flow overfits them
@@ -101,7 +101,7 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         flow, converged = fit_flow(target.evaluate, fixed, degree, meanfield, step=progress.update)
     z = normal_draws(DRAWS, space.size, run.seed)
     posterior = _posterior(laplace, space, flow, flow.transform(z))
-    log_weights = _log_weights(target, flow, z[: _CHECKED if cost < _COSTLY else _CHECKED_IF_COSTLY])
+    log_weights = _check(target, flow, z[: _CHECKED if cost < _COSTLY else _CHECKED_IF_COSTLY])
     diagnostics = {"elbo": float(log_weights.mean())} | _describe(log_weights)
     efficiency = diagnostics["importance_efficiency"]
     enough = _LOW_EFFICIENCY_IF_CHEAP if cost < _CHEAP else _LOW_EFFICIENCY
@@ -142,9 +142,20 @@ def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
     return float(np.sqrt(eigvalsh(posterior.covariance[linear], laplace.covariance[linear])[0]))
 
 
+def _check(target: Target, flow: Flow, z: Array) -> Array:
+    """The log weights of these draws, or of their first half if that shows an all but exact fit."""
+    first = _log_weights(target, flow, z[: len(z) // 2])
+    if _efficiency(first) > _GAUSSIAN_ENOUGH:
+        return first
+    return np.append(first, _log_weights(target, flow, z[len(first) :]))
+
+
+def _efficiency(log_weights: Array) -> float:
+    return effective_size(softmax(log_weights)) / len(log_weights)
+
+
 def _describe(log_weights: Array) -> dict[str, float]:
-    efficiency = effective_size(softmax(log_weights)) / len(log_weights)
-    return {"khat": pareto_k(log_weights), "importance_efficiency": efficiency}
+    return {"khat": pareto_k(log_weights), "importance_efficiency": _efficiency(log_weights)}
 
 
 def _fault(laplace: Laplace, theta: Array, log_weights: Array) -> str:
