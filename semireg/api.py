@@ -8,15 +8,16 @@ from typing import Literal, TypedDict
 
 from semireg.data.rows import MISSING, check_groups
 from semireg.data.source import Data, Source
+from semireg.data.weights import Weighting
 from semireg.errors import check_choice, check_count, check_flag
-from semireg.families import FAMILIES, Family
+from semireg.families import Family
 from semireg.fitted import Fit
 from semireg.formula.freezing import spline_bounds
-from semireg.formula.parser import Formula, read_formula
+from semireg.formula.parser import Formula, read_formula, with_part
 from semireg.inference.methods import METHODS
 from semireg.inference.methods.base import DefaultPrior, Method, Run
 from semireg.model.fitting import fit_model
-from semireg.model.problem import read_problem
+from semireg.model.problem import Reading, read_problem
 from semireg.terms.base import signatures
 from semireg.terms.disclosure import refusal
 from semireg.terms.linear_prior import Prior
@@ -33,8 +34,12 @@ class FitOptions(TypedDict, total=False):
     """The options that a workflow passes on to ``fit``."""
 
     method: MethodChoice
-    family: str | type[Family]
+    family: str | type[Family] | None
     event: Event
+    reference: Event
+    sigma: str | None
+    weights: str | None
+    sampling_weights: str | None
     prior: Prior
     missing: Missing
     device: Device
@@ -46,8 +51,12 @@ def fit(
     data: Data,
     method: MethodChoice = "tmvi",
     *,
-    family: str | type[Family] = "bernoulli",
+    family: str | type[Family] | None = None,
     event: Event = None,
+    reference: Event = None,
+    sigma: str | None = None,
+    weights: str | None = None,
+    sampling_weights: str | None = None,
     prior: Prior = None,
     groups: str | None = None,
     missing: Missing = "drop",
@@ -63,9 +72,15 @@ def fit(
         data: A pandas or polars frame, or a dict of columns. It is never modified.
         method: ``"tmvi"``, ``"gauss_vi"``, ``"evidence_ard"``, ``"mcmc"`` or ``"mle"``, or a settings
             object such as ``TMVI(meanfield=True)``.
-        family: ``"bernoulli"`` (or ``"binomial"``), ``"ordinal"``, ``"gaussian"``, ``"poisson"`` or
-            ``"negbinomial"``.
-        event: The value of a binary outcome that is modelled, where that is not evident.
+        family: ``"bernoulli"``, ``"binomial"``, ``"ordinal"``, ``"multinomial"``, ``"gaussian"``,
+            ``"poisson"``, ``"negbinomial"`` or ``"survival"``. By default it is ``"survival"`` for
+            ``Surv()``, ``"binomial"`` for ``cbind()``, and otherwise ``"bernoulli"``.
+        event: The value of a binary outcome or status that is modelled, where that is not evident.
+        reference: The multinomial class that the others are compared with. By default the first level.
+        sigma: A one-sided formula for the log of a Gaussian's SD, such as ``"~ sex + s(age)"``.
+        weights: A column of whole numbers: each row stands for that many.
+        sampling_weights: A column of inverse probabilities. Intervals are robust, and the weights' scale
+            does not matter.
         prior: A ``Normal`` for every linear coefficient, in the units of the columns as typed, or a
             dict from coefficient or term name to ``Normal``. The default is weakly informative.
         groups: A column that names the patient or lesion. No internal split separates its rows, and
@@ -80,7 +95,7 @@ def fit(
     Raises:
         SemiregError: For a mistake in the formula, the data or the options.
     """
-    kind = FAMILIES.choose(family)
+    reading = Reading(family, event, reference, groups, missing, Weighting.of(weights, sampling_weights))
     check_choice("missing", missing, MISSING)
     check_count("seed", seed, 0, 2**32 - 1)
     check_flag("progress", progress)
@@ -88,9 +103,17 @@ def fit(
         check_count("n_jobs", n_jobs or False, -1024, 1024)
     _check_device(device)
     source = Source(data)
-    settings, parsed = resolve_method(method), parse(formula, source, groups)
+    settings, parsed = (
+        resolve_method(method),
+        parse(
+            formula,
+            source,
+            groups,
+            {"sigma": sigma, "weights": weights, "sampling_weights": sampling_weights},
+        ),
+    )
     with spline_bounds(exact=settings.default_prior is DefaultPrior.FLAT):
-        problem = read_problem(parsed, source, kind, event, groups, missing)
+        problem = read_problem(parsed, source, reading)
     if problem.disclosures:
         warn("discloses_patients", f"save() will refuse this model, {refusal(problem.disclosures)}")
     run = Run(int(seed), device, progress, n_jobs)
@@ -127,10 +150,13 @@ def resolve_method(method: MethodChoice) -> Method:
     return method if isinstance(method, Method) else METHODS.choose(method)()
 
 
-def parse(formula: str | Formula, source: Source, groups: str | None) -> Formula:
+def parse(
+    formula: str | Formula, source: Source, groups: str | None, options: Mapping[str, object]
+) -> Formula:
     """Read the formula in the scope of the nearest caller outside this package.
 
-    Workflows do this once and pass the result to ``fit``, also in other processes.
+    ``options`` are those of ``fit``. Workflows do this once and pass the result to ``fit``, also in other
+    processes.
     """
     check_groups(groups)
     if isinstance(formula, Formula):
@@ -139,4 +165,8 @@ def parse(formula: str | Formula, source: Source, groups: str | None) -> Formula
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "semireg":
         frame = frame.f_back
     scope = {**frame.f_globals, **frame.f_locals}
-    return read_formula(formula, dict.fromkeys(source.names), scope, signatures(), [groups] if groups else [])
+    weighting = Weighting.of(options.get("weights"), options.get("sampling_weights"))
+    skip = [name for name in (groups, weighting and weighting.column) if name]
+    context = dict.fromkeys(source.names), scope, signatures(), skip
+    parsed, sigma = read_formula(formula, *context), options.get("sigma")
+    return parsed if sigma is None else with_part(parsed, "sigma", sigma, *context)

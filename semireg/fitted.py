@@ -1,7 +1,7 @@
 """``Fit``: the handle on a fitted model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Literal
@@ -14,6 +14,7 @@ lazy from xarray import DataTree
 from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
+from semireg.families.survival import TimeToEvent
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.plots.methods import Plots
@@ -21,13 +22,13 @@ from semireg.results import coefficients
 from semireg.results.comparisons import Per
 from semireg.results.ratios import ratios
 from semireg.results.report import Report
-from semireg.results.sensitivity import sensitivity
+from semireg.results.sensitivity import Coefficient, sensitivity
 from semireg.results.summary import Summary, summary
 from semireg.terms.disclosure import refusal
 lazy from semireg import storage
-lazy from semireg.evaluation import cut_offs, reading, scoring
+lazy from semireg.evaluation import confusion, cut_offs, reading, scoring
 lazy from semireg.evaluation.reading import Groups
-lazy from semireg.results import effects, export, marginal, novelty, prediction
+lazy from semireg.results import checks, effects, export, marginal, novelty, prediction
 lazy from semireg.results.image_shares import image_shares
 
 
@@ -48,7 +49,8 @@ class Fit(Plots):
     @property
     def family(self) -> str:
         """The family's name, such as ``bernoulli``."""
-        return self._state.model.family.name
+        family = self._state.model.family
+        return family.variant_of or family.name
 
     @property
     def method(self) -> str:
@@ -72,7 +74,10 @@ class Fit(Plots):
 
     @property
     def params(self) -> pd.Series:
-        """The linear coefficients in the user's units. Posterior means, or estimates under ``mle``."""
+        """The linear coefficients in the user's units. Posterior means, or estimates under ``mle``.
+
+        With several linear predictors, the index is the part and the coefficient, as in ``params["mel"]``.
+        """
         return coefficients.estimates(self._state, [])["mean"].rename(None)
 
     @property
@@ -87,8 +92,11 @@ class Fit(Plots):
 
     @cached_property
     def fittedvalues(self) -> pd.Series | pd.DataFrame:
-        """``predict()`` on the rows used. A ``cnn()``'s come from nets that did not train on the row."""
-        return self.predict()
+        """``predict()`` on the rows used. A ``cnn()``'s come from nets that did not train on the row.
+
+        For survival, they are the log hazard ratios.
+        """
+        return self.predict(which="linear" if isinstance(self._state.model.family, TimeToEvent) else "mean")
 
     @property
     def llf(self) -> float:
@@ -160,7 +168,20 @@ class Fit(Plots):
         """As ``odds_ratios``, for count families, with the column ``rate_ratio``."""
         return ratios(self._state, "rate_ratio", alpha, per, kind)
 
-    def sensitivity(self, name: str, per: Per | float = None, alpha: float = 0.05) -> Report:
+    def hazard_ratios(
+        self, alpha: float = 0.05, per: Per = None, kind: Literal["eti", "hdi"] = "eti"
+    ) -> Report:
+        """As ``odds_ratios``, for survival, with the column ``hazard_ratio``."""
+        return ratios(self._state, "hazard_ratio", alpha, per, kind)
+
+    def check(self) -> Report:
+        """A row for each of the family's assumptions, with ``statistic``, ``df``, ``p_value`` and ``ok``.
+
+        Survival has ``proportional_hazards``, for the whole model and then for each term.
+        """
+        return checks.check(self._state, prediction.needs_rows(self._training))
+
+    def sensitivity(self, name: Coefficient, per: Per | float = None, alpha: float = 0.05) -> Report:
         """After ``cnn()``: a coefficient's ratio, or difference, with ``lower`` and ``upper``, by ``unread``.
 
         ``unread`` is the confounding that the image's readers missed, as a multiple of what they removed. In
@@ -168,7 +189,7 @@ class Fit(Plots):
         and ``allowed`` and ``allowed_sd`` describe the ``unread`` that the fit's own results allow for.
 
         Args:
-            name: A linear coefficient.
+            name: A linear coefficient; with several linear predictors, ``(part, coefficient)``.
             per: Its unit: a number, or as in ``odds_ratios``.
             alpha: One minus the intervals' level.
         """
@@ -184,9 +205,10 @@ class Fit(Plots):
     ) -> Report:
         """The odds ratio of each value of a numeric predictor against ``reference``, with its band.
 
-        The first column is ``odds_ratio``, ``rate_ratio`` or ``difference``, as suits the family. Predictors
+        The first column is ``odds_ratio``, another ratio or ``difference``, as suits the family. Predictors
         that interact with ``column`` appear as further columns: there is a curve for each of their levels,
-        and numbers are held at their mean, unless ``at`` gives a value. An input that ARD pruned has NaN.
+        and numbers are held at their mean, unless ``at`` gives a value. With several linear predictors there
+        is one for each ``part``. An input that ARD pruned has NaN.
 
         Args:
             column: The predictor.
@@ -202,23 +224,31 @@ class Fit(Plots):
         data: Data | None = None,
         interval: bool | Literal["prediction"] = False,
         alpha: float = 0.05,
-        which: Literal["mean", "linear"] = "mean",
+        which: Literal["mean", "linear", "risk", "survival", "rmst", "median"] = "mean",
         conditional: bool = False,
+        *,
+        times: ArrayLike | None = None,
     ) -> pd.Series | pd.DataFrame:
         """One prediction for each row of ``data``, on its index; NaN where a predictor is missing.
 
-        A Series, or with ``interval`` a DataFrame with ``mean``, ``lower`` and ``upper``. An ordinal model
-        gives a column for each class, under each of those three.
+        A Series, or with ``interval`` a DataFrame with ``mean``, ``lower`` and ``upper``. Under each of
+        those three, an ordinal or multinomial model gives a column for each class. Survival gives the risk
+        by each time, and with competing risks a column for each cause and time.
 
         Args:
             data: New rows, or None for the rows used in fitting.
             interval: True for the uncertainty of the prediction; ``"prediction"`` to cover a new
                 Gaussian or count outcome.
             alpha: One minus the intervals' level.
-            which: ``"linear"`` for the link scale.
+            which: ``"linear"`` for the link scale. Survival also has ``"survival"``, the restricted mean
+                ``"rmst"``, and the ``"median"``, which is NaN if it lies past the end of follow-up. With
+                competing risks those three are of the time to any event.
             conditional: Use the random intercepts of groups seen in fitting. Others are averaged over.
+            times: For survival, in the unit of ``Surv()``.
         """
-        return prediction.predict(self._state, self._training, data, interval, alpha, which, conditional)
+        return prediction.predict(
+            self._state, self._training, data, interval, alpha, which, conditional, times
+        )
 
     def effects(self, data: Data, alpha: float = 0.05) -> Report:
         """Each term's part of the link scale, with ``mean``, ``lower``, ``upper`` and ``iqr`` under its name.
@@ -227,14 +257,15 @@ class Fit(Plots):
         """
         return effects.effects(self._state, data, alpha)
 
-    def marginal_effects(self, data: Data, alpha: float = 0.05) -> Report:
+    def marginal_effects(self, data: Data, alpha: float = 0.05, *, times: ArrayLike | None = None) -> Report:
         """The change in the predicted mean for each predictor, averaged over the rows of ``data``.
 
         Columns are ``estimate``, ``se``, ``lower``, ``upper`` and ``change``, which says what is changed: a
         number's slope per unit, or a level against the reference. An ordinal model has a row for each class.
-        The intervals cover the model's uncertainty, with the rows taken as given.
+        The intervals cover the model's uncertainty, with the rows taken as given. For survival, the mean is
+        the risk by each of ``times``.
         """
-        return marginal.marginal_effects(self._state, data, alpha)
+        return marginal.marginal_effects(replace(self._state, model=self._state.model.at(times)), data, alpha)
 
     def evaluate(
         self,
@@ -243,6 +274,8 @@ class Fit(Plots):
         threshold: float | None = None,
         alpha: float = 0.05,
         seed: int = 0,
+        *,
+        horizon: float | None = None,
     ) -> Report:
         """Score the predictions for ``data``: columns ``estimate``, ``lower`` and ``upper``.
 
@@ -258,12 +291,18 @@ class Fit(Plots):
                 is positive.
             alpha: One minus the intervals' level.
             seed: For the resampling of patients.
+            horizon: For survival, adds ``auc``, ``brier`` and ``observed_expected`` at this time.
         """
         coefficients.limits(alpha)
         if threshold is not None:
             cut_offs.check(self._state.model.family, "threshold", threshold)
-        (rows,), codes, notes = reading.read([self], data, groups)
+        (rows,), codes, notes = reading.read([self], data, groups, horizon=horizon)
         return scoring.scores(rows.cut(threshold), codes, alpha, seed, self._state.model.modelled, notes)
+
+    def confusion(self, data: Data | None = None) -> Report:
+        """Counts of the observed classes by the most probable one. ``data`` is as in ``evaluate``."""
+        (rows,), _, notes = reading.read([self], data, False)
+        return confusion.confusion(rows, self._state.model.modelled, notes)
 
     def threshold(self, data: Data | None = None, sensitivity: float = 0.9) -> float:
         """The cut-off at which new patients can be expected to have this sensitivity.
@@ -281,7 +320,7 @@ class Fit(Plots):
         if self._state.group_effects is None:
             raise SemiregError("this model has no (1 | group) term, or was saved without groups=True.")
         return self._state.group_effects.table(
-            [g.name for g in self._state.model.groupings], self._state.posterior
+            [g.title for g in self._state.model.groupings], self._state.posterior
         )
 
     def relevance(self) -> pd.DataFrame:
@@ -296,13 +335,16 @@ class Fit(Plots):
             scores[rows] = novelty.scores(self._state, part, design)
         return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
 
-    def image_shares(self, data: Data, column: str | None = None) -> pd.DataFrame:
+    def image_shares(
+        self, data: Data, column: str | None = None, part: Hashable | None = None
+    ) -> pd.DataFrame:
         """For each image of each row: its ``share`` of the nets' attention, and its ``effect`` alone.
 
         The effect is on the link scale, measured from the average training row. The index is the row and
-        the image's place in its list, counting from 0 and without missing entries.
+        the image's place in its list, counting from 0 and without missing entries. ``part`` names a class
+        or a cause, by default the first.
         """
-        return image_shares(self._state, data, column)
+        return image_shares(self._state, data, column, part)
 
     def to_arviz(self, log_likelihood: bool | None = None) -> DataTree:
         """The draws as ArviZ takes them.

@@ -1,13 +1,14 @@
 """Choose the one set of rows that every term is fitted on."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from semireg.data.schema import Variable, read_columns
 from semireg.data.source import Source
 from semireg.data.table import Levels, Table, Values, is_missing, which_rows
+from semireg.data.weights import Weighting
 from semireg.errors import SemiregError, listing
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
@@ -28,9 +29,19 @@ class Sample:
     imputed: dict[str, int]
 
 
-def choose_rows(source: Source, predictors: dict[str, str], others: dict[str, str], missing: str) -> Sample:
+def choose_rows(
+    source: Source,
+    predictors: dict[str, str],
+    others: dict[str, str],
+    missing: str,
+    weighting: Weighting | None = None,
+) -> Sample:
     """Both dicts map columns to their roles. ``others``, the outcome and groups, are never imputed."""
+    if weighting:
+        others = {weighting.column: "value"} | others
     table = read_columns(source, others | predictors)
+    if weighting:  # a row of no weight stands for nobody
+        table = table.take(weighting.read(table) != 0)
     total = table.size
     absent = {name: rows for name, values in table.columns.items() if (rows := is_missing(values)).any()}
     if absent and missing == "raise":
@@ -45,16 +56,17 @@ def choose_rows(source: Source, predictors: dict[str, str], others: dict[str, st
     if table.size < 2:
         reason = f" Missing values: {counts(dropped)}." if dropped else ""
         raise SemiregError(f"too few rows to fit: {table.size} of {total} are complete.{reason}")
+    table = weighting.applied_to(table) if weighting else table
     columns = {name: v.in_use() if isinstance(v, Levels) else v for name, v in table.columns.items()}
     imputed = {name: count for name in fillable if (count := int(is_missing(columns[name]).sum()))}
     if empty := [repr(name) for name, count in imputed.items() if count == table.size]:
         raise SemiregError(f"column {listing(empty)} is missing in every row. Remove it from the formula.")
     variables = tuple(
-        Variable.learn(name, columns[name], name in fillable, role == "discrete")
+        Variable.learn(name, columns[name], name in fillable, role == "discrete", table.weights)
         for name, role in predictors.items()
     )
     columns |= {v.name: v.filled(columns[v.name]) for v in variables if v.name in imputed}
-    return Sample(Table(columns, table.index), variables, total, dropped, imputed)
+    return Sample(replace(table, columns=columns), variables, total, dropped, imputed)
 
 
 def counts(by_column: dict[str, int]) -> str:

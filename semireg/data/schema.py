@@ -12,6 +12,7 @@ from semireg.data.matching import conform
 from semireg.data.ranges import inner_range, outer_range
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table, Values, is_missing
+from semireg.util.arrays import Array
 from semireg.util.records import Record, require
 
 
@@ -33,16 +34,26 @@ class Variable(Record, tag="variable"):
     has_lists: bool = False  # of images
 
     @classmethod
-    def learn(cls, name: str, values: Values, impute: bool, discrete: bool = False) -> Variable:
+    def learn(
+        cls, name: str, values: Values, impute: bool, discrete: bool = False, weights: Array | None = None
+    ) -> Variable:
         if isinstance(values, Levels):
-            mode = float(values.counts().argmax())
+            mode = float(np.bincount(values.codes + 1, weights)[1:].argmax())
             return cls(name, "level", values.names, mode, fill=mode if impute else None)
         if values.dtype == object:
             return cls(name, "image", has_lists=any(isinstance(cell, tuple) for cell in values))
-        seen = values[~np.isnan(values)] if impute else values
-        # Halfway between two levels would be a level of its own.
-        median = float(np.quantile(seen, 0.5, method="lower" if discrete else "linear")) if impute else None
-        return cls(name, "number", (), float(seen.mean()), *inner_range(seen), median, outer_range(seen))
+        known = ~np.isnan(values) if impute else slice(None)
+        seen, weights = values[known], None if weights is None else weights[known]
+        median = _median(seen, weights, discrete) if impute else None
+        return cls(
+            name,
+            "number",
+            (),
+            float(np.average(seen, weights=weights)),
+            *inner_range(seen),
+            median,
+            outer_range(seen),
+        )
 
     def validate(self) -> None:
         if self.kind == "level":
@@ -62,6 +73,15 @@ class Variable(Record, tag="variable"):
         if isinstance(values, Levels):
             return replace(values, codes=np.where(values.codes < 0, int(self.fill), values.codes))
         return np.where(is_missing(values), self.fill, values)
+
+
+def _median(values: Array, weights: Array | None, discrete: bool) -> float:
+    lower, upper = (
+        s * float(np.quantile(s * values, 0.5, method="inverted_cdf", weights=weights)) for s in (1, -1)
+    )
+    return (
+        lower if discrete else (lower + upper) / 2
+    )  # halfway between two levels would be a level of its own
 
 
 def empty_table(variables: tuple[Variable, ...]) -> Table:

@@ -65,10 +65,28 @@ def is_missing(values: Values) -> Array:
 
 @dataclass(frozen=True)
 class Table:
-    """Columns of one length, with the caller's labels for their rows."""
+    """Columns of one length, with the caller's labels for their rows.
+
+    A row counts ``weights`` times. If they are ``sampled``, it is still one observation, and not that many.
+    """
 
     columns: dict[str, Values]
     index: pd.Index
+    weights: Array | None = None
+    sampled: bool = False
+
+    @property
+    def counts(self) -> Array | None:
+        """How many observations each row is, unless each is one."""
+        return None if self.sampled else self.weights
+
+    @property
+    def observations(self) -> int:
+        return self.size if self.counts is None else int(self.counts.sum())
+
+    def average(self, values: Array) -> Array:
+        """The weighted mean over the rows, which are the first axis."""
+        return values.mean(0) if self.weights is None else self.weights @ values / self.weights.sum()
 
     @property
     def size(self) -> int:
@@ -83,7 +101,10 @@ class Table:
         return np.asarray(self.columns[name])
 
     def take(self, rows: Rows) -> Table:
-        return Table({name: values[rows] for name, values in self.columns.items()}, self.index[rows])
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return Table(
+            columns, self.index[rows], None if self.weights is None else self.weights[rows], self.sampled
+        )
 
     def complete(self) -> Array:
         """Which rows have no missing value."""

@@ -7,7 +7,7 @@ import numpy as np
 from semireg.data.source import Data
 from semireg.errors import SemiregError
 from semireg.evaluation import reading
-from semireg.evaluation.held_out import HeldOut, needs_binary, score_training_rows
+from semireg.evaluation.held_out import HeldOut, needs_binary, observations, score_training_rows
 from semireg.evaluation.recognition import NEW
 from semireg.families import Family
 from semireg.model.state import FitState
@@ -27,7 +27,7 @@ def check(family: Family, name: str, value: object) -> None:
 def choose(fit: reading.Fitted, data: Data | None, sensitivity: float) -> float:
     if data is None:
         return on_training_rows(fit._state, reading.needs_held_out(fit._training), sensitivity)
-    (table,), response, groups, _ = reading.complete([fit._state], data, None)
+    (table,), (response,), _, groups, _ = reading.complete([fit._state], data, None)
     places = reading.training_places(fit, table, response)
     fitted = held = reading.predicted(fit, table, response, places)
     if fit._training and (known := places != NEW).any():
@@ -47,11 +47,14 @@ def _cut_off(held: HeldOut, fitted: HeldOut, groups: Array | None, sensitivity: 
     The cut-off also reaches the sensitivity on these very rows, held out or ``fitted``. That matters where
     risks are tied, since a cut-off just above a tie loses all of it.
     """
-    events = held.y == 1
+    (held, groups), fitted = observations(held, groups), observations(fitted)[0]
+    events = (held.y == 1) & (held.response.weights > 0)
     risks, count = held.expected[events], int(events.sum())
     if not count:
         raise SemiregError("a cut-off for a sensitivity needs events, and these rows have none.")
     effective = count if groups is None else count / _design_effect(risks, groups[events])
+    weights = held.response.weights[events]
+    effective *= weights.sum() ** 2 / (count * (weights @ weights))
     if 1 > sensitivity > effective / (effective + 1) + _ROUNDING:
         warn(
             "few_events",
@@ -60,9 +63,16 @@ def _cut_off(held: HeldOut, fitted: HeldOut, groups: Array | None, sensitivity: 
         )
     # With the k-th risk at the quantile (k - 1/2) / n, this is k = (1 - sensitivity) * (n + 1).
     missed = 1 - sensitivity + (0.5 - sensitivity) / effective
-    expected = np.quantile(risks, np.clip(missed, 0, 1), method="hazen")
-    reached = max(int(np.ceil(sensitivity * count - _ROUNDING)), 1)
-    return float(min(expected, *(np.sort(rows.expected[events])[-reached] for rows in (held, fitted))))
+    order = np.argsort(risks)
+    expected = np.interp(missed, (weights[order].cumsum() - weights[order] / 2) / weights.sum(), risks[order])
+
+    def reaching(risks: Array) -> float:
+        falling = np.argsort(-risks)
+        return risks[
+            falling[np.searchsorted(weights[falling].cumsum(), sensitivity * weights.sum() - _ROUNDING)]
+        ]
+
+    return float(min(expected, *(reaching(rows.expected[events]) for rows in (held, fitted))))
 
 
 def _design_effect(risks: Array, groups: Array) -> float:

@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from semireg.data.table import Table
+from semireg.data.weights import copies
 from semireg.errors import SemiregError
 from semireg.evaluation.log_score import log_density
 from semireg.families import Family
+from semireg.families.bernoulli import Bernoulli
+from semireg.families.links import TINY
 from semireg.families.response import Response
+from semireg.families.survival import TimeToEvent
 from semireg.model.cross_fitting import instability
 from semireg.model.model import Design
 from semireg.model.state import FitState
@@ -27,7 +31,8 @@ class HeldOut:
 
     Cross-validated predictions have an ``instability``, as ``cross_fitting.instability`` gives it. For each
     ensemble, ``jackknife`` may hold the same rows as predicted without each of its members in turn.
-    ``patterns`` are equal where rows that different fits predicted have the same predictors.
+    ``patterns`` are equal where rows that different fits predicted have the same predictors. The response's
+    weights are ``sampled``, or else count observations. Survival has ``scores``, from ``relative_hazards``.
     """
 
     family: Family
@@ -38,6 +43,31 @@ class HeldOut:
     instability: float = 0.0
     jackknife: tuple[tuple[HeldOut, ...], ...] = ()
     patterns: Array | None = None
+    sampled: bool = False
+    scores: Array | None = None
+
+    def __getitem__(self, rows: Rows) -> HeldOut:
+        arrays = {
+            name: getattr(self, name) for name in ("mean", "log_density", "positive", "patterns", "scores")
+        }
+        return replace(
+            self,
+            response=self.response[rows],
+            jackknife=tuple(tuple(one[rows] for one in each) for each in self.jackknife),
+            **{name: array[rows] for name, array in arrays.items() if array is not None},
+        )
+
+    def with_outcomes(self, response: Response, is_binary: bool = False) -> HeldOut:
+        """With ``is_binary``, they replace shares of trials, and are scored afresh."""
+        density = (
+            binary_rows(response.value, self.mean[:, 0], response.weights).log_density
+            if is_binary
+            else self.log_density
+        )
+        jackknife = tuple(
+            tuple(one.with_outcomes(response, is_binary) for one in each) for each in self.jackknife
+        )
+        return replace(self, response=response, log_density=density, jackknife=jackknife)
 
     @property
     def y(self) -> Array:
@@ -51,6 +81,7 @@ class HeldOut:
     @classmethod
     def concatenate(cls, parts: Sequence[HeldOut]) -> HeldOut:
         positive = [part.positive for part in parts if part.positive is not None]
+        scores = [part.scores for part in parts if part.scores is not None]
         ensembles = zip(*(part.jackknife for part in parts), strict=True)
         return cls(
             parts[0].family,
@@ -59,6 +90,8 @@ class HeldOut:
             np.concatenate([part.log_density for part in parts]),
             np.concatenate(positive) if positive else None,
             jackknife=tuple(tuple(map(cls.concatenate, zip(*each, strict=True))) for each in ensembles),
+            sampled=parts[0].sampled,
+            scores=np.concatenate(scores) if scores else None,
         )
 
     def cut(self, threshold: float | None) -> HeldOut:
@@ -75,13 +108,41 @@ class HeldOut:
         """With the predictions of ``other`` in these places."""
         mean, density = self.mean.copy(), self.log_density.copy()
         mean[rows], density[rows] = other.mean, other.log_density
+        scores = None if self.scores is None else self.scores.copy()
+        if scores is not None:
+            scores[rows] = other.scores
         return replace(
             self,
             mean=mean,
+            scores=scores,
             log_density=density,
             instability=other.instability * len(other.y) / len(self.y),
             jackknife=tuple(tuple(one.with_rows(rows, other) for one in each) for each in self.jackknife),
         )
+
+
+def binary_rows(y: Array, risk: Array, weights: Array) -> HeldOut:
+    density = np.log(np.where(y, risk, 1 - risk).clip(TINY))
+    return HeldOut(Bernoulli("0", "1"), Response.of(y * 1.0).weighted(weights), risk[:, None], density)
+
+
+def observations(rows: HeldOut, groups: Array | None = None) -> tuple[HeldOut, Array | None]:
+    """A row for each observation, where rows pool trials or have frequency weights; and their ``groups``.
+
+    Sampling weights stay. Their rows are always grouped, since their intervals come from the bootstrap.
+    """
+    if rows.sampled and groups is None:
+        groups = np.arange(len(rows.y))
+    places = np.arange(len(rows.y))
+    if single := rows.family.single_outcomes(rows.response):
+        places, rows = single[0], rows[single[0]].with_outcomes(single[1], is_binary=True)
+    if not rows.sampled and (rows.response.weights != 1).any():
+        each = copies(rows.response.weights)
+        places, rows = (
+            places[each],
+            rows[each].with_outcomes(rows.response[each].weighted(np.ones(len(each)))),
+        )
+    return rows, None if groups is None else groups[places]
 
 
 @dataclass(frozen=True)
@@ -137,14 +198,30 @@ def score_training_rows(
     if not held_out:
         return _score(state, design, response)
     shifts = training.cross_fitting.shifts
-    found = _score(state, replace(design, offset=design.offset + shifts.values[rows]), response)
+    found = _score(state, replace(design, offset=design.offset + shifts.values[..., rows]), response)
     patterns = None if training.image_digests else training.digests[rows]
     return replace(found, instability=shifts.instability, patterns=patterns)
 
 
 def _score(state: FitState, design: Design, response: Response) -> HeldOut:
-    mean = summarise(state, design, None, Request([]))[:, 0]
-    return HeldOut(state.model.family, response, mean, log_density(state, design, response, mean))
+    family, weighting = state.model.family, state.model.weighting
+    scores = relative_hazards(state, design) if isinstance(family, TimeToEvent) else None
+    mean = (
+        scores
+        if scores is not None and not family.prediction_labels
+        else summarise(state, design, None, Request([]))[:, 0]
+    )
+    sampled = bool(weighting and weighting.sampled and (response.weights != 1).any())
+    return HeldOut(
+        family, response, mean, log_density(state, design, response, mean), sampled=sampled, scores=scores
+    )
+
+
+def relative_hazards(state: FitState, design: Design) -> Array:
+    """Each row's log hazard ratio against the average training row, (rows, causes)."""
+    model, weights = state.model, state.posterior.mean[state.model.layout.weights].copy()
+    weights[model.layout.linear] *= np.tile(~model.linear.constant, len(model.membership))
+    return np.atleast_2d(design.offset + model.link(design.values, weights)).T
 
 
 def _without_each(state: FitState, design: Design, response: Response, effects: Array) -> tuple[HeldOut, ...]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri, stdtr, stdtrit
 
-from semireg.evaluation.metrics import Kind, Metric
+from semireg.evaluation.metric import Kind, Metric
 from semireg.util.arrays import Array
 
 type Limits = tuple[float, float]
@@ -23,7 +23,10 @@ _PER_INSTABILITY = 2.0
 # So a difference's standard error is at least this share of the score's own.
 _NUMERICAL = 0.01
 _HALVINGS = 30  # of the range in which a limit is sought
-_BOUNDS = {Kind.AT_MOST_ONE: (-np.inf, 1.0), Kind.SHARE: (0.0, 1.0), Kind.CONCORDANCE: (0.0, 1.0)}
+_BOUNDS = {
+    Kind.AT_MOST_ONE: (-np.inf, 1.0),
+    **dict.fromkeys((Kind.SHARE, Kind.CONCORDANCE, Kind.PROBABILITY), (0.0, 1.0)),
+}
 
 
 class Variance(NamedTuple):

@@ -8,13 +8,16 @@ from scipy.special import logsumexp, ndtr
 from semireg.families import Family
 from semireg.families.links import TINY
 from semireg.families.response import Response
+from semireg.inference.posterior import FEW_DRAWS
 from semireg.inference.quadrature import hermite
+from semireg.inference.sampling import normal_draws
 from semireg.model.model import Design
 from semireg.model.state import FitState
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, chunks
 
 _MOST_STEPS, _NEAR_PEAK = 200, 1e-4  # of Newton's method; the tolerance is a squared distance in SDs
 _NODES_A_SCALE = 5
+_ROWS_AT_ONCE = 128
 _SMALLEST = float(np.finfo(float).tiny)
 
 
@@ -24,6 +27,8 @@ def log_density(state: FitState, design: Design, response: Response, mean: Array
     if model.family.class_names:
         probabilities = model.family.class_probabilities(mean)
         return np.log(probabilities[np.arange(len(response)), response.value.astype(int)].clip(TINY))
+    if model.family.multi_predictor or model.family.normal_aux:  # too many dimensions for quadrature
+        return _over_draws(state, design, response)
     at_estimate = posterior.is_frequentist
     parameters = posterior.mean[None] if at_estimate else posterior.draws
     centre = design.offset + design.values @ posterior.mean[model.layout.weights]
@@ -35,6 +40,25 @@ def log_density(state: FitState, design: Design, response: Response, mean: Array
         found = _integrated(model.family, response, centre, variance + values[0], values[1:, None])
         parts.append(found + np.log(weights).sum())
     return logsumexp(parts, axis=0)
+
+
+def _over_draws(state: FitState, design: Design, response: Response) -> Array:
+    model, posterior = state.model, state.posterior.thinned
+    draws, intercepts = posterior.draws, np.zeros(1)
+    if model.groupings:  # each draw has intercepts of its own
+        count = FEW_DRAWS if posterior.is_frequentist else len(draws)
+        normal = normal_draws(FEW_DRAWS, len(model.groupings), 1)[np.arange(count) % FEW_DRAWS].T
+        intercepts = model.group_loadings @ (normal * model.group_sds(draws, posterior.block_sds))
+        intercepts = intercepts[:, None] if model.family.multi_predictor else intercepts
+        draws = np.broadcast_to(draws, (count, draws.shape[1]))
+    result, aux = np.empty(len(response)), np.ascontiguousarray(model.aux(draws))
+    for rows in chunks(len(response), _ROWS_AT_ONCE * FEW_DRAWS // len(draws)):
+        eta = (
+            model.link(design.values[rows], draws[:, model.layout.weights].T) + design.offset[..., rows, None]
+        )
+        values = model.family.log_likelihood(response.column(rows), eta + intercepts, aux).value
+        result[rows] = logsumexp(values, axis=1) - np.log(len(draws))
+    return result
 
 
 def _representatives(draws: Array) -> list[tuple[float, float]]:

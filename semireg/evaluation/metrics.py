@@ -1,55 +1,32 @@
 """Scores of predictions. Each knows its rows' influence, and how to recompute itself on resampled groups."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import Enum, auto
+from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
-from semireg.evaluation.held_out import HeldOut
+from semireg.evaluation.censored import censored_metrics
+from semireg.evaluation.held_out import HeldOut, binary_rows
+from semireg.evaluation.metric import Kind, Metric
+from semireg.evaluation.ranks import tied_ranks
+from semireg.families.survival import TimeToEvent
 from semireg.inference.canonical import solve_canonical
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, spans
 
 KNOTS = 512  # on the link scale, between which a calibration's bootstrap shares out the rows
 _TOLERANCE = 1e-8  # of a calibration's coefficients
 _BOOTSTRAP_TOLERANCE = 1e-5
 _SINGULAR = 1e-7  # a calibration with less information in any direction is undefined
 _MATERIAL = 0.01  # below this loss to broken ties, a concordance stays that of the predictions themselves
-_TIED = 1e-13  # the relative difference that rounding makes between identical patients
-
-
-class Kind(Enum):
-    """The values that a score can take, which decide the form of its interval."""
-
-    REAL = auto()
-    POSITIVE = auto()
-    AT_MOST_ONE = auto()
-    SHARE = auto()  # of the rows that its second part marks
-    CONCORDANCE = auto()
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A score that depends on the rows only through the totals of ``parts``, (totals, rows).
-
-    ``of`` turns totals, (totals, replicates), into scores, so a bootstrap is one matrix product.
-    ``influence`` is each row's share of the estimate's error.
-    """
-
-    estimate: float
-    influence: Array
-    parts: Array | sparse.sparray
-    of: Callable[[Array], Array]
-    kind: Kind = Kind.REAL
-    se: float | None = None
 
 
 METRICS: dict[str, Callable[[HeldOut], Metric]] = {
     "log_score": lambda rows: _mean(rows.log_density),
-    "auc": lambda rows: _with_ties_restored(rows),
+    "auc": lambda rows: _macro_auc(rows) if rows.family.class_metrics else _with_ties_restored(rows),
     "concordance": lambda rows: _with_ties_restored(rows),
-    "brier": lambda rows: _mean((rows.y - rows.expected) ** 2, Kind.POSITIVE),
+    "brier": lambda rows: _brier(rows),
+    "accuracy": lambda rows: _mean(rows.mean.argmax(1) == rows.y, Kind.SHARE),
     "ranked_probability_score": lambda rows: _ranked_probability_score(rows.y, rows.mean),
     "rmse": lambda rows: _root(_mean((rows.y - rows.expected) ** 2)),
     "mae": lambda rows: _mean(np.abs(rows.y - rows.expected), Kind.POSITIVE),
@@ -62,12 +39,52 @@ METRICS: dict[str, Callable[[HeldOut], Metric]] = {
 
 def metrics(rows: HeldOut) -> dict[str, Metric]:
     """The scores that the family asks for. One that these rows leave undefined is NaN."""
-    found = {name: METRICS[name](rows) for name in rows.family.metrics}
+    family = rows.family
+    if isinstance(family, TimeToEvent):
+        return censored_metrics(rows, family)
+    found = {name: METRICS[name](rows) for name in family.metrics}
+    for name in family.class_metrics:
+        each = zip(family.class_names, _each_class(rows), strict=True)
+        found |= {f"{name}[{label}]": METRICS[name](own) for label, own in each}
     if rows.positive is not None:
         event, called = rows.y == 1, rows.positive
         bases = {"sensitivity": event, "specificity": ~event, "ppv": called, "npv": ~called}
         found |= {name: _ratio(base & (event == called), base, Kind.SHARE) for name, base in bases.items()}
-    return found
+    return (
+        {name: one.weighted(rows.response.weights) for name, one in found.items()} if rows.sampled else found
+    )
+
+
+def _each_class(rows: HeldOut) -> list[HeldOut]:
+    """Against all the others."""
+    each = (binary_rows(rows.y == k, risk, rows.response.weights) for k, risk in enumerate(rows.mean.T))
+    return [replace(own, patterns=rows.patterns) for own in each]
+
+
+def _macro_auc(rows: HeldOut) -> Metric:
+    """The mean of the AUCs of the classes that these rows have."""
+    each = [_with_ties_restored(own) for own in _each_class(rows) if own.y.any()]
+    places = spans(one.parts.shape[0] for one in each)
+
+    def of(totals: Array) -> Array:
+        found = np.array([one.of(totals[place]) for one, place in zip(each, places, strict=True)])
+        return np.nansum(found, axis=0) / np.isfinite(found).sum(0)
+
+    estimate, influence = (
+        np.mean([one.estimate for one in each]),
+        np.mean([one.influence for one in each], axis=0),
+    )
+    return Metric(
+        float(estimate), influence, sparse.vstack([one.parts for one in each]), of, Kind.PROBABILITY
+    )
+
+
+def _brier(rows: HeldOut) -> Metric:
+    """With several classes, the sum over them."""
+    observed = (
+        rows.y[:, None] == np.arange(rows.mean.shape[1]) if rows.family.class_metrics else rows.y[:, None]
+    )
+    return _mean(((observed - rows.mean) ** 2).sum(1), Kind.POSITIVE)
 
 
 def _ranked_probability_score(y: Array, probabilities: Array) -> Metric:
@@ -110,14 +127,6 @@ def _explained(y: Array, mean: Array) -> Metric:
     return Metric(
         estimate, -left.influence, parts, lambda t: 1 - t[0] / (t[1] - t[2] ** 2 / t[3]), Kind.AT_MOST_ONE
     )
-
-
-def tied_ranks(score: Array) -> Array:
-    """Codes in rising order. Identical patients can differ by rounding, and must still tie."""
-    order = np.argsort(score)
-    ordered, codes = score[order], np.zeros(len(score), np.intp)
-    codes[order[1:]] = np.cumsum(np.diff(ordered) > _TIED * np.abs(ordered[1:]))
-    return codes
 
 
 def concordance(y: Array, score: Array) -> Metric:

@@ -1,6 +1,7 @@
 """Read the rows on which models are scored: their outcomes, their groups, and which of them are not new."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -32,11 +33,27 @@ class Fitted(Protocol):
     _training: TrainingRows | None
 
 
+@dataclass
+class _AtHorizon:
+    _state: FitState
+    _training: TrainingRows | None
+
+
+def at_horizon(state: FitState, horizon: float | None) -> FitState:
+    """The fit that predicts the risk by this time."""
+    if horizon is None:
+        return state
+    if np.ndim(horizon):
+        raise SemiregError(f"horizon must be one time, not {horizon!r:.80}.")
+    return replace(state, model=state.model.at(horizon, name="horizon"))
+
+
 class Complete(NamedTuple):
-    """The rows that every model can score: each model's table, the outcomes, and any groups."""
+    """The rows that every model can score: each model's table and outcomes, their mask, and any groups."""
 
     tables: list[Table]
-    response: Response
+    responses: list[Response]
+    used: Array
     groups: Array | None
     grouped_by: str | None
 
@@ -49,28 +66,45 @@ class Scored(NamedTuple):
     notes: list[str]
 
 
-def read(fits: Sequence[Fitted], data: Data | None, groups: Groups = None, jackknife: bool = False) -> Scored:
+def read(
+    fits: Sequence[Fitted],
+    data: Data | None,
+    groups: Groups = None,
+    jackknife: bool = False,
+    horizon: float | None = None,
+) -> Scored:
     """Training rows among ``data`` are held out if any model has a network, which could have learnt them."""
+    fits = [_AtHorizon(at_horizon(fit._state, horizon), fit._training) for fit in fits]
     if data is None:
-        return _training_rows(fits, groups)
-    tables, response, codes, grouped_by = complete([fit._state for fit in fits], data, groups)
+        return _noted(_training_rows(fits, groups), horizon)
+    tables, responses, _, codes, grouped_by = complete([fit._state for fit in fits], data, groups)
     hold_out = any(fit._training and fit._training.has_networks for fit in fits)
     found, most = [], 0
-    for fit, table in zip(fits, tables, strict=True):
+    for fit, table, response in zip(fits, tables, responses, strict=True):
         places = training_places(fit, table, response)
         found.append(predicted(fit, table, response, places if hold_out else None, jackknife))
         most = max(most, int((places != NEW).sum()))
     notes = [f"Intervals allow for the rows of one {grouped_by} being alike."] if grouped_by else []
     if groups is None and codes is None and any(fit._state.details.clustered_by for fit in fits):
         notes.append("The fit's groups are absent from these rows, so intervals take them as independent.")
+    if (weighting := fits[0]._state.model.weighting) and weighting.column not in Source(data).names:
+        notes.append(
+            f"The fit's weights, {weighting.column}, are absent from these rows, so each counts once."
+        )
     if most:
         how = (
             "They are scored by their held-out predictions."
             if hold_out
             else "Their scores are apparent, and so optimistic; evaluate() without data holds them out."
         )
-        notes.append(f"{most:,} of these {len(response):,} rows are training rows. {how}")
-    return Scored(found, codes, notes)
+        notes.append(f"{most:,} of these {tables[0].size:,} rows are training rows. {how}")
+    return _noted(Scored(found, codes, notes), horizon)
+
+
+def _noted(scored: Scored, horizon: float | None) -> Scored:
+    return (
+        scored if horizon is None else scored._replace(notes=[f"The horizon is {horizon:g}.", *scored.notes])
+    )
 
 
 def training_places(fit: Fitted, table: Table, response: Response) -> Array:
@@ -132,20 +166,20 @@ def complete(states: Sequence[FitState], data: Data, groups: Groups) -> Complete
     outcomes = [state.model.read_outcome(data) for state in states]
     tables = [read_new(state.model.variables, data) for state in states]
     _check_same_outcome(states, outcomes)
-    known, response = outcomes[0]
+    known = outcomes[0][0]
     columns: list[tuple[str, Values]] = [(outcome.label, np.where(known, 0.0, np.nan))]
     columns += [column for table in tables for column in table.columns.items()]
     if isinstance(groups, str):
         named = group_levels(read_columns(source, {groups: "group"}), (groups,))
         columns.append((groups, named))
     used = complete_rows(columns, len(known))
-    assert response is not None  # or no row would be complete
+    responses = [response[used[known]] for _, response in outcomes if response is not None]
     grouped: tuple[Array | None, str | None] = None, None
     if isinstance(groups, str):
         grouped = named[used].in_use().codes, groups
     elif groups is None:
         grouped = _default_groups(states, source, used)
-    return Complete([table.take(used) for table in tables], response[used[known]], *grouped)
+    return Complete([table.take(used) for table in tables], responses, used, *grouped)
 
 
 def _default_groups(
@@ -180,6 +214,16 @@ def _check_same_outcome(states: Sequence[FitState], outcomes: list[tuple[Array, 
         family = state.model.family
         same_scores = (family.metrics, family.prediction_size) == (first.metrics, first.prediction_size)
         same_values = response is None or first_response is None or response.equals(first_response)
+        if (
+            same_values
+            and response
+            and first_response
+            and not np.array_equal(response.weights, first_response.weights)
+        ):
+            raise SemiregError(
+                "the fits weight these rows differently, so they cannot be compared. "
+                "Drop the weights from the data, or fit all with the same."
+            )
         if not (same_scores and np.array_equal(known, first_known) and same_values):
             raise SemiregError(
                 f"one fit models {described(states[0])} and another {described(state)}, so they cannot "

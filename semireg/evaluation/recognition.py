@@ -46,7 +46,7 @@ def recognise(model: Model, training: TrainingRows, table: Table, response: Resp
 
 
 def _with_outcome(digests: Array, response: Response) -> Array:
-    return row_digests([digests, *response.arrays.values()], len(digests))
+    return row_digests([digests, *response.observed.values()], len(digests))
 
 
 def _by_image(model: Model, training: TrainingRows, table: Table, own: Array, known: Array) -> Array:

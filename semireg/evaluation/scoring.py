@@ -8,9 +8,10 @@ from scipy import sparse
 
 from semireg.data.rows import FEW_GROUPS
 from semireg.errors import SemiregError, check_count
-from semireg.evaluation.held_out import HeldOut
+from semireg.evaluation.held_out import HeldOut, observations
 from semireg.evaluation.intervals import Sampling, Variance
-from semireg.evaluation.metrics import Kind, Metric, metrics
+from semireg.evaluation.metric import Kind, Metric
+from semireg.evaluation.metrics import metrics
 from semireg.results.coefficients import limits
 from semireg.results.report import Report
 from semireg.util.arrays import Array, chunks
@@ -28,7 +29,7 @@ _DIFFERENCES = ["difference", "difference_lower", "difference_upper", "p_value"]
 
 @np.errstate(all="ignore")
 def estimates(rows: HeldOut) -> dict[str, float]:
-    return {name: float(metric.estimate) for name, metric in metrics(rows).items()}
+    return {name: float(metric.estimate) for name, metric in metrics(observations(rows)[0]).items()}
 
 
 def scores(
@@ -60,7 +61,8 @@ def _scores(
     """Each (model, score), and its row of ``_COLUMNS`` and ``_DIFFERENCES``."""
     limits(alpha)
     check_count("seed", seed, 0, 2**32 - 1)
-    first = next(iter(models))
+    first, each = next(iter(models)), {model: observations(rows, groups) for model, rows in models.items()}
+    models, groups = {model: rows for model, (rows, _) in each.items()}, each[first][1]
     with np.errstate(all="ignore"):  # as a decorator it would make our warnings point at NumPy
         found = {(model, name): m for model, rows in models.items() for name, m in metrics(rows).items()}
         _warn_if_degenerate(models[first], groups, found)
@@ -72,10 +74,11 @@ def _scores(
         table = np.full((len(found), len(_COLUMNS) + len(_DIFFERENCES)), np.nan)
         for row, ((model, name), metric) in zip(table, found.items(), strict=True):
             rows, own = models[model], replicates.get((model, name))
-            sampling = Sampling(rows.y, groups, alpha, rows.instability)
+            y = _outcome(rows, name)
+            sampling = Sampling(y, groups, alpha, rows.instability)
             row[: len(_COLUMNS)] = metric.estimate, *sampling.interval(metric, own)
             if model != first:
-                sampling = Sampling(rows.y, groups, alpha, max(rows.instability, models[first].instability))
+                sampling = Sampling(y, groups, alpha, max(rows.instability, models[first].instability))
                 row[len(_COLUMNS) :] = sampling.difference(
                     metric,
                     found[first, name],
@@ -83,6 +86,13 @@ def _scores(
                     [each[name] for each in (*training[model], *training[first])],
                 )
     return list(found), table
+
+
+def _outcome(rows: HeldOut, score: str) -> Array:
+    """What the score is of: the outcome, or one class of it."""
+    classes = enumerate(rows.family.class_names if rows.family.class_metrics else ())
+    named = {f"{name}[{label}]": k for k, label in classes for name in rows.family.class_metrics}
+    return rows.y == named[score] if score in named else rows.y
 
 
 def _training_variances(rows: HeldOut) -> list[dict[str, Variance]]:
@@ -117,12 +127,14 @@ def _bootstrap(found: list[Metric], groups: Array, seed: int) -> Array:
 def _warn_if_degenerate(rows: HeldOut, groups: Array | None, found: dict[tuple[str, str], Metric]) -> None:
     units = np.arange(len(rows.y)) if groups is None else groups
     rarer = min(len(np.unique(units[rows.y == value])) for value in (0, 1))  # of a binary outcome
-    if np.ptp(rows.y) == 0:
+    if rows.scores is not None:  # in survival, every row may have the event
+        rarer = len(np.unique(units[rows.y > 0]))
+    if np.ptp(rows.y) == 0 and not (rows.scores is not None and rarer):
         warn(
             "constant_outcome",
             "the outcome is the same in every row scored, so scores that compare outcomes are NaN.",
         )
-    elif rows.family.predicts_risk and rarer < FEW_EVENTS:
+    elif (rows.family.predicts_risk or rows.scores is not None) and rarer < FEW_EVENTS:
         warn(
             "few_events",
             f"only {rarer} of the {'rows' if groups is None else 'groups'} scored have the rarer outcome, so "

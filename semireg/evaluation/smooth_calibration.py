@@ -8,7 +8,7 @@ lazy from scipy.interpolate import CubicSpline
 
 from semireg.errors import SemiregError
 from semireg.evaluation.held_out import HeldOut
-from semireg.evaluation.metrics import tied_ranks
+from semireg.evaluation.ranks import tied_ranks
 from semireg.inference.canonical import solve_canonical
 from semireg.results.coefficients import limits
 from semireg.util.arrays import Array
@@ -32,6 +32,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
 
     The curve is a natural spline on the link scale. It has as many knots, up to five, as the events support.
     """
+    weights = rows.response.weights / rows.response.weights.mean()
     y, link, scores = rows.y, rows.family.calibration_link, ndtri(limits(alpha))
     if link is None:
         raise SemiregError(
@@ -48,10 +49,10 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
             knots = np.array([eta.min(), eta.max()])
         x, tolerance = _basis(knots, eta), _TOLERANCE * (1 + np.abs(eta).max())
         change, settled = solve_canonical(
-            link, x, eta, np.ones((1, len(y))), (y @ x)[None], np.zeros((1, count)), tolerance
+            link, x, eta, weights[None], (weights * y @ x)[None], np.zeros((1, count)), tolerance
         )
         fitted = link.inverse(eta + x @ change[0])
-        information = (x.T * link.variance(fitted)) @ x
+        information = (x.T * weights * link.variance(fitted)) @ x
         if settled and np.linalg.eigvalsh(information)[0] > _SINGULAR:
             break
     else:
@@ -61,7 +62,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
         )
     covariance = np.linalg.inv(information)
     if groups is not None or not rows.family.predicts_risk:
-        parts = x * (y - fitted)[:, None]
+        parts = x * (weights * (y - fitted))[:, None]
         if groups is not None:
             parts = np.column_stack([np.bincount(groups, column) for column in parts.T])
         if len(parts) <= count:

@@ -1,6 +1,17 @@
 """The outcome families. Importing a family's module registers it."""
 
-from semireg.families import bernoulli, counts, gaussian, ordinal
+from semireg.families import bernoulli, binomial, counts, gaussian, multinomial, ordinal, survival, varying_sd
 from semireg.families.base import FAMILIES, Family
 
-__all__ = ["FAMILIES", "Family", "bernoulli", "counts", "gaussian", "ordinal"]
+__all__ = [
+    "FAMILIES",
+    "Family",
+    "bernoulli",
+    "binomial",
+    "counts",
+    "gaussian",
+    "multinomial",
+    "ordinal",
+    "survival",
+    "varying_sd",
+]

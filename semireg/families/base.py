@@ -1,7 +1,7 @@
 """What a family says about an outcome. No other code knows one family from another."""
 
-from abc import abstractmethod
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -14,10 +14,30 @@ from semireg.util.arrays import Array, Tensor
 from semireg.util.records import Record
 from semireg.util.registry import Registry
 
+STRATA = "strata()"  # the name of the rows' strata among the outcome's columns
 _MOST_STRATA = 10
 # The trapezoid rule over a normal intercept, in its SDs: how far it reaches, and the limits of its step.
 _REACH, _SHORTEST_STEP, _LONGEST_STEP = 6.0, 0.05, 0.8
 _LINK_STEP = 1.2  # the longest step on the link scale, over which a logistic curve is still smooth
+
+
+class Choices(NamedTuple):
+    """What the user has said about the outcome's values."""
+
+    event: object = None
+    reference: object = None
+    censored: object = None
+
+
+class AuxSlopes(ABC):
+    """Derivatives by many auxiliary parameters, whose total is quicker to find than each row's."""
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Tensor]: ...
+
+    @abstractmethod
+    def total(self, weights: Tensor) -> Tensor:
+        """(parameters, draws), for ``weights`` that are (rows, 1) or (rows, draws)."""
 
 
 class LogLikelihood(NamedTuple):
@@ -25,7 +45,13 @@ class LogLikelihood(NamedTuple):
 
     value: Tensor
     by_eta: Tensor
-    by_aux: tuple[Tensor, ...] = ()
+    by_aux: tuple[Tensor, ...] | AuxSlopes = ()
+
+    def aux_totals(self, weights: Tensor) -> list[Tensor]:
+        """The weighted sum of each of ``by_aux`` over the rows. ``weights`` is (rows,) or (rows, draws)."""
+        if isinstance(self.by_aux, AuxSlopes):
+            return list(self.by_aux.total(weights.reshape(len(weights), -1)))
+        return [weights @ slope if weights.ndim == 1 else (weights * slope).sum(0) for slope in self.by_aux]
 
 
 class StanCode(NamedTuple):
@@ -60,7 +86,16 @@ class Family(Record):
     ratio: ClassVar[str | None] = None  # what an exponentiated coefficient is called
     parameters: ClassVar[tuple[str, ...]] = ()  # the positive parameters beside the link scale
     aux_prior_share: ClassVar[float] = 1.0  # their half-t prior's scale, as a share of the usual one
+    normal_aux: ClassVar[bool] = False  # whether ``aux`` are instead weights, with standard normal priors
     multi_predictor: ClassVar[bool] = False
+    own_formulas: ClassVar[tuple[str, ...]] = ()  # the parts that do not share the main formula
+    outcome_function: ClassVar[str | None] = None  # what joins the outcome's columns, if it has several
+    choices: ClassVar[tuple[str, ...]] = ()  # those of ``Choices`` that apply
+    variant_of: ClassVar[str | None] = None  # the family that users ask for, and get this one
+    class_metrics: ClassVar[tuple[str, ...]] = ()  # scores of each class against the others
+    assumptions: ClassVar[tuple[str, ...]] = ()  # the rows of ``check``, from ``results.checks.CHECKS``
+    adapts_prior: ClassVar[bool] = True  # see ``inference.adaptive_prior``
+    predicts_mean: ClassVar[bool] = True  # whether predictions can be matched to the response's mean
     predicts_risk: ClassVar[bool] = False  # whether a prediction is the probability of one event
     least_squares: ClassVar[bool] = False  # whether the one auxiliary parameter is a residual SD
     long_tailed_mean: ClassVar[bool] = False  # whether a mean over its posterior rests on extreme draws
@@ -73,9 +108,8 @@ class Family(Record):
     # Reading the outcome
 
     @classmethod
-    def learn(cls, table: Table, column: str, event: object) -> Self:
-        """The family for this outcome column."""
-        refuse_event(cls.name, event)
+    def learn(cls, table: Table, column: str, choices: Choices) -> Family:
+        """The family for the outcome ``column``. ``table`` has the arguments of any ``outcome_function``."""
         return cls()
 
     @abstractmethod
@@ -95,12 +129,34 @@ class Family(Record):
         """Codes of the kinds of outcome that splits should spread evenly."""
         return response.value.astype(np.intp) if self.class_names else strata_of(response.value)
 
+    def informative_rows(self, response: Response) -> Array:
+        """Marks the rows with any outcome but the commonest extreme. With rare events, few have."""
+        value = response.value
+        return min((value > value.min(), value < value.max()), key=np.count_nonzero)
+
+    def single_outcomes(self, response: Response) -> tuple[Array, Response] | None:
+        """If a row pools several binary outcomes: a response with a row for each kind, and its row here."""
+        return None
+
     # The likelihood
 
     @property
     def predictors(self) -> tuple[str, ...]:
         """The names of the linear predictors."""
         return ("mean",)
+
+    @property
+    def parts(self) -> list[Hashable]:
+        """The names under which results show them."""
+        return list(self.predictors)
+
+    @property
+    def to_parts(self) -> Array:
+        """The matrix that turns the predictors into the parts. On several predictors, effects are near 1."""
+        return np.eye(len(self.predictors))
+
+    def part_link(self, part: int) -> Link:
+        return self.link
 
     @property
     def n_aux(self) -> int:
@@ -124,6 +180,15 @@ class Family(Record):
         """Roughly the intercept of a model with no predictor."""
         mean = np.array(response.average(response.value))
         return float(self.link.forward(mean)) - response.average(offset)
+
+    def null_intercepts(self, response: Response, offset: Array) -> Array:
+        """One for each predictor."""
+        return np.array([self.null_intercept(response, offset)])
+
+    @property
+    def prior_correlation(self) -> float:
+        """Between a column's effects on two predictors, under the default prior."""
+        return 0.0
 
     def ard_intercept(self, response: Response, offset: Array) -> float:
         """What the evidence procedure shrinks the intercept towards."""
@@ -160,6 +225,18 @@ class Family(Record):
         """How many numbers make up a prediction."""
         return len(self.prediction_labels) or 1
 
+    def at(self, times: object, which: str = "risk", name: str = "times") -> Self:
+        """The family that predicts ``which`` at these ``times``, if its predictions depend on time."""
+        if times is not None:
+            raise SemiregError(
+                f"{name}= is for a Surv() outcome, not for family={self.name!r}. Leave it out."
+            )
+        return self
+
+    def for_strata(self, codes: Array | None) -> Self:
+        """The family that predicts rows in these strata."""
+        return self
+
     def conditional_mean(self, eta: Array, aux: Array) -> Array:
         """The prediction given any random intercept: (rows, draws), or (labels, rows, draws)."""
         return self.link.inverse(eta)
@@ -193,11 +270,6 @@ class Family(Record):
 
 
 FAMILIES = Registry[Family]("family")
-
-
-def refuse_event(family: str, event: object) -> None:
-    if event is not None:
-        raise SemiregError(f"event={event!r} applies to family='bernoulli', not to {family!r}. Leave it out.")
 
 
 def strata_of(values: Array) -> Array:

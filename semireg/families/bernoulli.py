@@ -22,6 +22,3 @@ class Bernoulli(Binary, tag="family.bernoulli"):
 
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
         return logistic_density(eta)
-
-
-FAMILIES.aliases["binomial"] = Bernoulli.name  # as R and statsmodels call it

@@ -22,21 +22,28 @@ _ROWS_AT_ONCE = 4096
 _UNBOUNDED = 1e60  # a search for a quantile stops here
 
 
+def read_counts(table: Table, column: str, reader: str, advice: str) -> Array:
+    y = numbers_in(table, column)
+    bad = (y < 0) | (np.abs(y - y.round()) > _ROUNDING) | (y > _LARGEST_COUNT)
+    if bad.any():
+        raise SemiregError(
+            f"{reader} needs counts, but the outcome {column!r} has the negative, fractional or enormous "
+            f"value {y[bad][0]:g} ({which_rows(table.index, bad)}). {advice}"
+        )
+    return y.round()
+
+
 class Counts(Family):
     link = calibration_link = LOG
     ratio = "rate_ratio"
     metrics = ("log_score", "rmse", "mae", "calibration_intercept", "calibration_slope", "observed_expected")
 
     def encode(self, table: Table, column: str) -> Response:
-        y = numbers_in(table, column)
-        bad = (y < 0) | (np.abs(y - y.round()) > _ROUNDING) | (y > _LARGEST_COUNT)
-        if bad.any():
-            raise SemiregError(
-                f"family={self.name!r} needs counts, but the outcome {column!r} has the negative, "
-                f"fractional or enormous value {y[bad][0]:g} ({which_rows(table.index, bad)}). For a rate, "
-                "model the count with offset(np.log(exposure)); for a measurement, pass family='gaussian'."
-            )
-        return Response.of(y.round())
+        advice = (
+            "For a rate, model the count with offset(np.log(exposure)); "
+            "for a measurement, pass family='gaussian'."
+        )
+        return Response.of(read_counts(table, column, f"family={self.name!r}", advice))
 
     def stan_data(self, response: Response) -> dict[str, Array]:
         log_factorials = response.weights @ gammaln(response.value + 1)

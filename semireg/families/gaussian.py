@@ -11,7 +11,7 @@ from semireg.families.links import IDENTITY
 from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
 
-_HALF_LOG_TWO_PI = float(np.log(2 * np.pi)) / 2
+HALF_LOG_TWO_PI = float(np.log(2 * np.pi)) / 2
 
 
 @FAMILIES.register
@@ -22,6 +22,7 @@ class Gaussian(Family, tag="family.gaussian"):
     metrics = ("log_score", "rmse", "mae", "calibration_intercept", "calibration_slope", "r2")
     nodes = 3  # exact for the value and its first two derivatives
     least_squares = True
+    adapts_prior = False
     stan = StanCode("""
         target += -0.5 * exp(-2 * aux[1]) * dot_product(weights, square(value - eta))
                   - sum(weights) * (aux[1] + 0.5 * log(2 * pi()));
@@ -34,7 +35,7 @@ class Gaussian(Family, tag="family.gaussian"):
         residual = response.value - eta
         slope = residual * namespace(eta).exp(-2 * aux[0])
         square = slope * residual
-        return LogLikelihood(-0.5 * square - (aux[0] + _HALF_LOG_TWO_PI), slope, (square - 1,))
+        return LogLikelihood(-0.5 * square - (aux[0] + HALF_LOG_TWO_PI), slope, (square - 1,))
 
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
         xp = namespace(eta)
@@ -53,5 +54,5 @@ class Gaussian(Family, tag="family.gaussian"):
 
     def outcome_quantile(self, probability: float, eta: Array, sd: Array, aux: Array, aux_sd: Array) -> Array:
         # log(sigma) has variance 1 / (2 df), so for least squares this is the usual t interval.
-        df = 0.5 / max(aux_sd[0] ** 2, 1e-12)
+        df = 0.5 / np.maximum(aux_sd[0] ** 2, 1e-12)
         return eta + stdtrit(df, probability) * np.hypot(sd, np.exp(aux[0]))

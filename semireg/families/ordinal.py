@@ -17,7 +17,7 @@ from semireg.data.markers import refuse_markers, refuse_missing_codes, refuse_un
 from semireg.data.matching import conform
 from semireg.data.table import Table
 from semireg.errors import SemiregError
-from semireg.families.base import FAMILIES, Family, LogLikelihood, StanCode, refuse_event
+from semireg.families.base import FAMILIES, Choices, Family, LogLikelihood, StanCode
 from semireg.families.links import LOGIT, expit, logistic_density, softplus_and_slope
 from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
@@ -53,8 +53,7 @@ class Ordinal(Family, tag="family.ordinal"):
     numeric: bool
 
     @classmethod
-    def learn(cls, table: Table, column: str, event: object) -> Self:
-        refuse_event(cls.name, event)
+    def learn(cls, table: Table, column: str, choices: Choices) -> Self:
         levels = levels_in(table, column)
         refuse_markers(column, levels, table.index, "rename it")
         numeric = not np.isnan(values := numbers_of(levels.names)).any()
@@ -93,10 +92,7 @@ class Ordinal(Family, tag="family.ordinal"):
 
     @cached_property
     def prediction_labels(self) -> list[Hashable]:
-        """The classes as the user wrote them."""
-        if not self.numeric:
-            return list(self.levels)
-        return [int(value) if value.is_integer() else value for value in numbers_of(self.levels).tolist()]
+        return as_written(self.levels, self.numeric)
 
     def encode(self, table: Table, column: str) -> Response:
         return Response.of(
@@ -178,6 +174,13 @@ class Ordinal(Family, tag="family.ordinal"):
 
     def describe(self, column: str) -> str:
         return f"a higher {column}: {' < '.join(self.levels)}"
+
+
+def as_written(levels: tuple[str, ...], numeric: bool) -> list[Hashable]:
+    """The classes as the user wrote them."""
+    if not numeric:
+        return list(levels)
+    return [int(value) if value.is_integer() else value for value in numbers_of(levels).tolist()]
 
 
 def _cutpoints(aux: Array) -> Array:

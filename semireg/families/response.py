@@ -12,7 +12,8 @@ from semireg.util.arrays import Array, Rows, Tensor
 class Response:
     """Named arrays with an entry for each row. A row counts ``weights`` times.
 
-    Every response has a ``value``. A family adds what else it needs, such as trials or entry times.
+    Every response has a ``value``. A family adds what else it needs, such as entry times. A name that
+    starts with an underscore is of something that one fit has derived, and is no part of the outcome.
     """
 
     arrays: dict[str, Tensor]
@@ -54,11 +55,20 @@ class Response:
     def weighted(self, weights: Tensor) -> Response:
         return Response(self.arrays, weights)
 
+    def times(self, factors: Array | None) -> Response:
+        """With each row counted so many times as often."""
+        return self if factors is None else self.weighted(self.weights * factors)
+
+    @property
+    def observed(self) -> dict[str, Tensor]:
+        """The arrays that are the outcome itself."""
+        return {name: array for name, array in self.arrays.items() if not name.startswith("_")}
+
     def average(self, values: Array) -> float:
         """The weighted mean of one number for each row."""
         return float(self.weights @ values / self.count)
 
     def equals(self, other: Response) -> bool:
-        return self.arrays.keys() == other.arrays.keys() and all(
-            np.array_equal(array, other.arrays[name]) for name, array in self.arrays.items()
+        return self.observed.keys() == other.observed.keys() and all(
+            np.array_equal(array, other.arrays[name]) for name, array in self.observed.items()
         )

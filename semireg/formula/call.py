@@ -13,8 +13,9 @@ RANDOM = "|"  # the function of a random intercept's call
 class Signature:
     """How a formula reads the arguments of one kind of term.
 
-    ``role`` is that of their columns: "value", "image" or "group". A term ``has_effect`` if it estimates a
-    centred effect of them, as an offset does not. If it ``takes_dot``, a dot stands for the unused columns.
+    ``role`` is that of their columns: "value", "level", "image", "group" or "outcome". A term ``has_effect``
+    if it estimates a centred effect of them, as an offset does not. If it ``takes_dot``, a dot stands for the
+    unused columns.
     """
 
     role: str = "value"

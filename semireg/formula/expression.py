@@ -135,6 +135,10 @@ class Expression(Record, tag="expression"):
             raise undefined(self.label, table, bad)
         return result
 
+    def outcome_columns(self, table: Table) -> dict[str, Values]:
+        """Its values by their label, if it is the outcome."""
+        return {self.label: self.evaluate(table)}
+
     def numbers(self, table: Table) -> Array:
         """The value, which must be one column of numbers."""
         values = self.evaluate(table)

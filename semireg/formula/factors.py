@@ -17,6 +17,7 @@ from semireg.formula.categories import comparison
 from semireg.formula.expression import Expression
 from semireg.formula.interpreter import unsupported
 from semireg.formula.operators import Value
+from semireg.formula.outcome import NAMED_COLUMNS
 from semireg.formula.snapshot import imported, snapshot
 from semireg.formula.syntax import (
     NAME,
@@ -148,7 +149,7 @@ class Reader:
         arguments = tuple(self._argument(argument, signature.takes_dot) for argument in node.args)
         options = {
             str(item.arg): self._argument(item.value, takes_dot=False)
-            if item.arg == "by"
+            if item.arg == "by" or (signature.role == "outcome" and item.arg in NAMED_COLUMNS)
             else self._option(item.value, label)
             for item in node.keywords
             if not (item.arg == "by" and isinstance(item.value, ast.Constant) and item.value.value is None)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from semireg.errors import SemiregError
 from semireg.formula.call import Call, Signature
 from semireg.formula.expansion import MAX_TERMS, Product, expand
 from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor, Reader, column_factor
+from semireg.formula.outcome import SIGNATURES, Compound
 from semireg.formula.r_syntax import refuse_untranslated
 from semireg.formula.scanner import Token, refuse_bare_names, scan
 from semireg.formula.syntax import MAX_LENGTH
@@ -16,18 +17,30 @@ from semireg.formula.syntax import MAX_LENGTH
 
 @dataclass(frozen=True)
 class Formula:
-    """``linear`` lists each term's factors; the intercept has none. A random intercept is a call too."""
+    """``linear`` lists each term's factors; the intercept has none. A random intercept is a call too.
+
+    ``others`` are the formulas of further parts, such as ``sigma``, by name.
+    """
 
     text: str
     outcome: Expression
     linear: tuple[tuple[Factor, ...], ...]
     calls: tuple[Call, ...]
+    others: dict[str, Formula] = field(default_factory=dict)
+
+    @property
+    def merged(self) -> Formula:
+        """The terms of all parts as one formula."""
+        each = [self, *self.others.values()]
+        return Formula(
+            self.text, self.outcome, sum((f.linear for f in each), ()), sum((f.calls for f in each), ())
+        )
 
     def roles(self) -> dict[str, str]:
         """How each predictor column is to be read: see ``schema.read_columns``."""
         roles: dict[str, str] = {}
-        uses = [(factor.expression, "value") for term in self.linear for factor in term]
-        uses += [(e, call.signature.role) for call in self.calls for e in call.expressions]
+        uses = [(factor.expression, "value") for term in self.merged.linear for factor in term]
+        uses += [(e, call.signature.role) for call in self.merged.calls for e in call.expressions]
         for expression, use in uses:
             if use == "group":
                 continue
@@ -43,7 +56,7 @@ class Formula:
 
     def grouping(self) -> list[str]:
         """The columns of the random intercepts."""
-        calls = [call for call in self.calls if call.signature.role == "group"]
+        calls = [call for call in self.merged.calls if call.signature.role == "group"]
         return list(dict.fromkeys(name for call in calls for e in call.arguments for name in e.columns))
 
 
@@ -55,23 +68,58 @@ def read_formula(
     skip: Collection[str] = (),
 ) -> Formula:
     """``scope`` holds the caller's variables, and ``signatures`` the kinds of term. A dot omits ``skip``."""
+    tokens = _tokens(text, columns, scope, signatures)
+    if tokens and isinstance(tokens[0], Call) and tokens[0].function in SIGNATURES:
+        tokens[0] = Factor(Compound.from_call(tokens[0]))
+    if tokens.count("~") != 1 or tokens.index("~") != 1 or not isinstance(tokens[0], Factor):
+        raise SemiregError(
+            f"write the formula as 'outcome ~ terms', with one outcome; got {str(text)[:200]!r}."
+        )
+    if tokens[0].coding:
+        raise SemiregError(
+            f"the outcome {tokens[0].label} takes no contrasts or levels. Pass event=, or order its classes "
+            "in a pd.Categorical."
+        )
+    return _with_terms(str(text), tokens[0].expression, tokens[2:], columns, skip)
+
+
+def with_part(
+    formula: Formula,
+    name: str,
+    text: object,
+    columns: Collection[str],
+    scope: Mapping[str, object],
+    signatures: Mapping[str, Signature],
+    skip: Collection[str] = (),
+) -> Formula:
+    """With the one-sided formula ``text`` for the part ``name``."""
+    tokens = _tokens(text, columns, scope, signatures) if isinstance(text, str) else []
+    if tokens.count("~") != 1 or tokens[0] != "~":
+        raise SemiregError(
+            f"{name}= takes a formula with no outcome, such as '~ age + sex', not {text!r:.200}."
+        )
+    part = _with_terms(str(text), formula.outcome, tokens[1:], columns, skip)
+    return replace(formula, others=formula.others | {name: part})
+
+
+def _tokens(
+    text: object, columns: Collection[str], scope: Mapping[str, object], signatures: Mapping[str, Signature]
+) -> list[Token]:
     if not isinstance(text, str):
         raise SemiregError(f"the formula must be text such as 'y ~ age + sex', not {type(text).__name__}.")
     if len(text) > MAX_LENGTH:
         raise SemiregError(f"the formula has {len(text):,} characters; the limit is {MAX_LENGTH:,}.")
     refuse_bare_names(text, columns)
     refuse_untranslated(text)
-    reader = Reader(columns, scope, signatures)
-    tokens = list(scan(text, reader))
-    if tokens.count("~") != 1 or tokens.index("~") != 1 or not isinstance(tokens[0], Factor):
-        raise SemiregError(f"write the formula as 'outcome ~ terms', with one outcome; got {text[:200]!r}.")
-    if tokens[0].coding:
-        raise SemiregError(
-            f"the outcome {tokens[0].label} takes no contrasts or levels. Pass event=, or order its classes "
-            "in a pd.Categorical."
-        )
-    outcome, tokens = tokens[0].expression, tokens[2:]
+    return list(scan(text, Reader(columns, scope, {**signatures, **SIGNATURES})))
+
+
+def _with_terms(
+    text: str, outcome: Expression, tokens: list[Token], columns: Collection[str], skip: Collection[str]
+) -> Formula:
     calls = [token for token in tokens if isinstance(token, Call)]
+    for call in (call for call in calls if call.function in SIGNATURES):
+        raise SemiregError(f"{call.label} is an outcome, so it stands alone on the left of ~.")
     taken = {*outcome.columns, *skip}
     taken |= {n for c in calls if not c.signature.takes_predictors for e in c.arguments for n in e.columns}
     rest = [name for name in columns if name not in taken]
@@ -109,8 +157,11 @@ def _linear_terms_and_calls(terms: list[Product]) -> tuple[tuple[tuple[Factor, .
 
 def _refuse_outcome_as_predictor(formula: Formula) -> None:
     outcome, right = formula.outcome, set(formula.grouping())
-    if len(outcome.columns) == 1:  # a change from baseline may have the baseline as a predictor
+    # A change from baseline may have the baseline as a predictor, and survival the entry time.
+    if len(outcome.columns) == 1:
         right.update(formula.roles())
+    elif isinstance(outcome, Compound) and outcome.function == "Surv":
+        right.update(part.column for part in outcome.parts[-2:] if part.column in formula.roles())
     if twice := right.intersection(outcome.columns):
         raise SemiregError(
             f"the outcome {min(twice)!r} is also on the right of the formula. Remove it there."

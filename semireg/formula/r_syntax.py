@@ -8,7 +8,7 @@ from functools import reduce
 from semireg.errors import SemiregError
 from semireg.formula.syntax import STRING, dotted, parse
 
-PACKAGE = r"(?:base|stats|splines|rms|mgcv)::"
+PACKAGE = r"(?:base|stats|splines|rms|mgcv|survival)::"
 FACTOR = r"(?:C|factor|as\.factor)"
 
 OTHER_FUNCTIONS = {

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from semireg.families.one_predictor import OnePredictor, with_predictors
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.likelihood import TILE
@@ -49,7 +50,7 @@ class _Adjustment(NamedTuple):
 def adapt_prior(laplace: Laplace, columns: LinearColumns, bayesian: bool) -> Laplace:
     """The fit under the adapted prior, given that of the linear terms alone under the plain one."""
     plain = laplace.regression
-    if plain.family.least_squares or not (columns.default & ~columns.constant).any():
+    if not plain.family.adapts_prior or not (columns.default & ~columns.constant).any():
         return laplace
     adjustment = _adjustment(laplace, columns)
     for number in range(1, _MOST_ROUNDS + 1):
@@ -70,18 +71,34 @@ def _adjustment(laplace: Laplace, columns: LinearColumns) -> _Adjustment:
     The whole gradient is that of the square of Jeffreys' prior, under which the posterior mean is Firth's
     (1993) estimate. For a term by itself, Jeffreys' prior is the one whose intervals hold their level.
     """
-    likelihood, layout, family = laplace.likelihood, laplace.layout, laplace.regression.family
+    each = [_of_predictor(laplace, columns, k) for k in range(len(laplace.regression.membership))]
+    means, sds, tilt, aux_tilt = zip(*each, strict=True)  # each predictor's linear columns lie together
+    return _Adjustment(
+        np.concatenate(means), np.concatenate(sds), np.concatenate(tilt), np.sum(aux_tilt, axis=0)
+    )
+
+
+def _of_predictor(laplace: Laplace, columns: LinearColumns, k: int) -> _Adjustment:
+    """With any other linear predictors held fixed."""
+    likelihood, layout, regression = laplace.likelihood, laplace.layout, laplace.regression
+    family, members, own_columns = regression.family, regression.membership, regression.predictor_columns[k]
     weights, aux = laplace.mode[layout.weights], laplace.mode[layout.aux, None]
-    covariance: Array = laplace.covariance[layout.weights, layout.weights]
-    same_term: Array = np.equal.outer(columns.term, columns.term).astype(float)
+    term, constant = columns.term[own_columns], columns.constant[own_columns]
+    covariance: Array = laplace.covariance[layout.weights, layout.weights][own_columns][:, own_columns]
+    same_term: Array = np.equal.outer(term, term).astype(float)
     term_precision = newton.inverse(covariance * same_term)
     # Cutpoints lie on the link scale, and are inflated with the coefficients.
-    aux_moves = _STEP * np.eye(layout.n_aux if family.intercept_absorbed_by else 0)
-    total, (sums, squares, gradient, own) = 0.0, np.zeros((4, layout.n_weights))
+    aux_moves = _STEP * np.eye(layout.n_aux if family.intercept_absorbed_by and not family.normal_aux else 0)
+
+    etas: Array = np.atleast_2d((members * weights) @ likelihood.design.T + likelihood.offset)
+    outcome = likelihood.response
+    if family.multi_predictor:
+        family, outcome = OnePredictor(family, k), with_predictors(outcome, etas)
+
+    total, (sums, squares, gradient, own) = 0.0, np.zeros((4, len(term)))
     aux_tilt = np.zeros(layout.n_aux)
-    for rows in chunks(likelihood.size, max(TILE // layout.n_weights, _FEWEST_ROWS)):
-        x, response = likelihood.design[rows], likelihood.response.column(rows)
-        eta = (x @ weights + likelihood.offset[rows])[:, None]
+    for rows in chunks(likelihood.size, max(TILE // len(term), _FEWEST_ROWS)):
+        x, response, eta = likelihood.design[rows, own_columns], outcome.column(rows), etas[k, rows, None]
         here = family.curvature(response, eta, aux)
         information = (here * response.weights)[:, 0]
         by_eta = ((family.curvature(response, eta + _STEP, aux) - here) * response.weights)[:, 0] / _STEP
@@ -96,10 +113,11 @@ def _adjustment(laplace: Laplace, columns: LinearColumns) -> _Adjustment:
         for place, move in enumerate(aux_moves):
             by_aux = (family.curvature(response, eta, aux + move[:, None]) - here) * response.weights
             aux_tilt[place] += variance @ by_aux[:, 0] / _STEP
+
     tilt = gradient - newton.solve(covariance, own) / 2
-    means = sums / total if columns.constant.any() else np.zeros(len(sums))
+    means = sums / total if constant.any() else np.zeros(len(sums))
     # With no tilt along the intercept, the mean prediction stays at the observed mean.
-    tilt -= tilt[columns.constant].sum() * means
+    tilt -= tilt[constant].sum() * means
     return _Adjustment(means, np.sqrt((squares / total - means**2).clip(1e-300)), tilt, aux_tilt)
 
 
@@ -107,7 +125,8 @@ def _adjusted(plain: Regression, columns: LinearColumns, adjustment: _Adjustment
     prior_map = plain.prior_map.copy()
     scaled, constant = columns.scaled & columns.default, columns.constant & columns.default
     prior_map[scaled] *= adjustment.sds[scaled, None].clip(max=1)
-    prior_map[constant] += np.where(columns.constant, 0.0, adjustment.means)
+    for own in plain.membership:
+        prior_map[constant & own] += np.where(columns.constant | ~own, 0.0, adjustment.means)
     # Tilting a normal prior moves its mean.
     variances = np.repeat([block.scale**2 for block in plain.blocks], [block.size for block in plain.blocks])
     shift: Array = np.linalg.solve(prior_map.T, adjustment.tilt)

@@ -1,4 +1,4 @@
-"""The correction that a fit's intervals get: for clusters, for overdispersion, or for few groups."""
+"""The correction that a fit's intervals get: for clusters, sampling weights, overdispersion or few groups."""
 
 from dataclasses import replace
 
@@ -15,18 +15,26 @@ from semireg.util.arrays import Array
 from semireg.util.notices import Notice
 
 
-def allow_for_dependence(solution: Solution, laplace: Laplace, clusters: Array | None) -> Solution:
+def allow_for_dependence(
+    solution: Solution, laplace: Laplace, clusters: Array | None, sampled: bool = False
+) -> Solution:
+    """The response's weights are ``sampled``, or else count observations."""
     laplace = solution.refitted or laplace
     posterior, regression = solution.posterior, laplace.regression
     # Degrees of freedom are found for each weight. Unlike a coefficient, it has no units or origin.
     contrasts = np.eye(regression.width)[~intercept_columns(regression)]
     if clusters is not None:
         return replace(solution, posterior=robust(posterior, laplace, clusters, contrasts))
+    weights, has_groups = regression.response.weights, regression.group is not None
+    if sampled:  # maximum likelihood gives the usual survey estimate, and a posterior the safer jackknife
+        copies = np.ones(len(weights)) if posterior.is_frequentist and not has_groups else None
+        return replace(solution, posterior=robust(posterior, laplace, None, contrasts, copies=copies))
     if ratio := overdispersion(laplace):
         is_plain_mle = posterior.is_frequentist and regression.group is None  # stays as in statsmodels
         notice = _overdispersed(regression, ratio, is_widened=not is_plain_mle)
         if not is_plain_mle:
-            posterior = robust(posterior, laplace, None, contrasts, ratio)
+            copies = None if has_groups or (weights == 1).all() else weights
+            posterior = robust(posterior, laplace, None, contrasts, ratio, copies)
         return replace(solution, posterior=posterior, notices=(*solution.notices, notice))
     if solution.refitted:
         posterior = with_degrees(posterior, contrasts, between_group_df(laplace, contrasts))

@@ -35,11 +35,16 @@ class WorkingIntercept:
     dispersion: float
 
     @classmethod
-    def estimate(cls, laplace: Laplace, clusters: Array, added_edf: float = 0.0) -> WorkingIntercept:
+    def estimate(
+        cls, laplace: Laplace, clusters: Array, added_edf: float = 0.0, predictor: int = 0
+    ) -> WorkingIntercept:
         """From the fit's residuals. ``added_edf`` is that of a fitted term in its offset."""
-        regression, layout = laplace.regression, laplace.layout
-        family, response, aux = regression.family, regression.response, laplace.mode[layout.aux, None]
-        eta = (regression.design @ laplace.mode[layout.weights] + regression.offset)[:, None]
+        regression, aux = (
+            laplace.regression.one_predictor(predictor, laplace.mode),
+            laplace.mode[laplace.layout.aux, None],
+        )
+        family, response = regression.family, regression.response
+        eta = np.atleast_2d(laplace.regression.link(laplace.mode))[predictor, :, None]
         scores = family.log_likelihood(response.column(), eta, aux).by_eta[:, 0] * response.weights
         root = np.sqrt(family.curvature(response.column(), eta, aux)[:, 0] * response.weights)
 
@@ -83,8 +88,11 @@ def tuned(regression: Regression, clusters: Array | None, bayesian: bool = False
     laplace = fit_with({i: replace(blocks[i], scale=_NOTHING * blocks[i].scale, learnt=False) for i in own})
     effects = dict.fromkeys(own, np.inf)
     for _ in range(_MOST_ROUNDS):
-        working = WorkingIntercept.estimate(laplace, clusters)
-        found = {i: working.design_effect(regression.design[:, spans[i]]) for i in own}
+        working = {
+            k: WorkingIntercept.estimate(laplace, clusters, predictor=k)
+            for k in {blocks[i].predictor for i in own}
+        }
+        found = {i: working[blocks[i].predictor].design_effect(regression.design[:, spans[i]]) for i in own}
         if all(found[i] >= SETTLED * effects[i] for i in own):
             break
         effects = found

@@ -4,7 +4,14 @@ import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.likelihood import QuadraticApproximation
-from semireg.inference.priors import LogDensity, half_t, scale_prior, weight_prior, weight_prior_constant
+from semireg.inference.priors import (
+    LogDensity,
+    half_t,
+    scale_prior,
+    weight_prior,
+    weight_prior_constant,
+    with_normal_aux,
+)
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array
 
@@ -55,7 +62,8 @@ class BlockPrior:
         if self.bayesian:
             return scale_prior(self.regression, logs)
         barrier = _BARRIER * effect_scale * np.exp(-logs)
-        return LogDensity(self.logdet_gradient * logs - barrier, self.logdet_gradient + barrier, barrier)
+        density = LogDensity(self.logdet_gradient * logs - barrier, self.logdet_gradient + barrier, barrier)
+        return with_normal_aux(self.regression, logs, density)
 
     def log_density(self, point: Array) -> float:
         """Up to a constant, which depends on the SDs."""

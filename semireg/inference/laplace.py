@@ -47,7 +47,7 @@ class Laplace:
     def free(self) -> Array:
         """Which parameters are near normal. The log of a scale that the data cannot tell from zero is not."""
         free = (self.covariance.diagonal() < 1) & (self.precision.diagonal() > 1)
-        free[self.layout.weights] = True
+        free[: self.layout.logs.start] = True
         return free
 
     def block_sds(self, log_learnt: Array) -> Array:
@@ -80,7 +80,7 @@ def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace
         point, posterior, found = newton.maximise(
             lambda x: prior.add_to(fit_at(x), x),
             point,
-            regression.width,
+            regression.layout.logs.start,
             tolerance if settled else _BETWEEN_UPDATES,
         )
         if settled:
@@ -115,9 +115,9 @@ def _logdet_gradient(likelihood: Likelihood, point: Array, precision: Array) -> 
     Without it, a random intercept's SD is too small by what penalised weights have absorbed.
     """
     covariance, here = newton.inverse(precision), likelihood.expand_weights(point).information
-    moved = point + _STEP * np.eye(len(point))[likelihood.layout.scales]
+    moved = point + _STEP * np.eye(len(point))[likelihood.layout.logs]
     changes = [np.vdot(covariance, here - likelihood.expand_weights(x).information) for x in moved]
-    return np.array(changes) / (2 * _STEP)
+    return np.append(np.zeros_like(point[likelihood.layout.normal]), changes) / (2 * _STEP)
 
 
 def _start(regression: Regression, likelihood: Likelihood, prior: BlockPrior) -> Array:
@@ -138,13 +138,16 @@ def _start(regression: Regression, likelihood: Likelihood, prior: BlockPrior) ->
             value - slope @ (x - origin) / 2, gradient - slope, information + np.diag(ridge)
         )
 
-    return newton.maximise(expand, origin, regression.width, tolerance=1.0).point
+    return newton.maximise(expand, origin, layout.logs.start, tolerance=1.0).point
 
 
 def row_information(regression: Regression, mode: Array | None = None) -> Array:
-    """How much each row says about its own place on the link scale, at the mode."""
+    """How much each row says about its own place on the link scale at the mode, shaped as the offset."""
     mode = approximate(regression).mode if mode is None else mode
     layout, response = regression.layout, regression.response
-    eta = regression.design @ mode[layout.weights] + regression.offset
-    curvature = regression.family.curvature(response.column(), eta[:, None], mode[layout.aux, None])
-    return curvature[:, 0] * response.weights
+    curvature = regression.family.curvature(
+        response.column(), regression.link(mode)[..., None], mode[layout.aux, None]
+    )[..., 0]
+    return (
+        np.einsum("kkr->kr", curvature) if regression.family.multi_predictor else curvature
+    ) * response.weights

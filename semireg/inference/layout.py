@@ -7,13 +7,15 @@ from dataclasses import dataclass
 class Layout:
     """The weights of the columns, then the logs of the family's parameters, then any group's log SD.
 
-    The first ``n_linear`` weights belong to the linear terms.
+    The first ``n_linear`` weights belong to the linear terms. With ``normal_aux``, the family's parameters
+    are weights too, and no logs.
     """
 
     n_linear: int
     n_weights: int
     n_aux: int
     has_group_sd: bool
+    normal_aux: bool = False
 
     @property
     def size(self) -> int:
@@ -38,5 +40,15 @@ class Layout:
 
     @property
     def scales(self) -> slice:
-        """All the logs: ``aux`` and ``group_sd``."""
+        """``aux`` and ``group_sd``."""
         return slice(self.n_weights, self.size)
+
+    @property
+    def normal(self) -> slice:
+        """Those of ``scales`` that have a standard normal prior."""
+        return slice(self.n_weights, self.n_weights + self.n_aux * self.normal_aux)
+
+    @property
+    def logs(self) -> slice:
+        """The rest of ``scales``."""
+        return slice(self.normal.stop, self.size)

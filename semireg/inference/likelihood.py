@@ -141,8 +141,8 @@ class RowLikelihood(Likelihood):
             value += tile.weights @ tile.found.value
             for own, design, slope in zip(self.predictor_columns, tile.designs, tile.slopes, strict=True):
                 by_weights[own] += (design.T * tile.weights) @ slope
-            for place, slope in enumerate(tile.found.by_aux):
-                by_aux[place] += tile.weights @ slope
+            for place, total in enumerate(tile.found.aux_totals(tile.weights)):
+                by_aux[place] += total
         return to_numpy(value), to_numpy(gradient).T
 
     def values(self, theta: Array) -> Array:
@@ -172,7 +172,7 @@ class RowLikelihood(Likelihood):
         value, gradient, information = 0.0, np.zeros(len(point)), np.zeros((width, width))
         for tile in self._tiles(point[None]):
             value += tile.weights @ tile.found.value[:, 0]
-            gradient[self.layout.aux] += [tile.weights @ slope[:, 0] for slope in tile.found.by_aux]
+            gradient[self.layout.aux] += [total[0] for total in tile.found.aux_totals(tile.weights)]
             curvature = self._curvature(tile, point)
             for k, (own, design) in enumerate(zip(columns, tile.designs, strict=True)):
                 gradient[self.layout.weights][own] += (tile.weights * tile.slopes[k][:, 0]) @ design
@@ -218,4 +218,4 @@ class _Tile(NamedTuple):
 
 def _cells(rows: Rows, columns: Rows) -> tuple[Rows, Rows]:
     """The index of a submatrix."""
-    return (rows if isinstance(rows, slice) else rows[:, None]), columns
+    return (rows if isinstance(rows, slice) or isinstance(columns, slice) else rows[:, None]), columns

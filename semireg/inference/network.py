@@ -126,7 +126,8 @@ class _Problem:
         ridge[self.start : self.stop] = self.prior.alpha[self.start :]
         for _ in range(_MOST_TRIES):
             step = newton.direction(
-                here._replace(information=here.information + np.diag(damping * ridge)), self.stop
+                here._replace(information=here.information + np.diag(damping * ridge)),
+                self.prior.layout.logs.start,
             )
             with np.errstate(all="ignore"):
                 gain = self.log_posterior(point + step) - here.value

@@ -133,6 +133,22 @@ class Posterior(Record, tag="posterior"):
             model_covariance=None if self.model_covariance is None else self.model_covariance[cells],
         )
 
+    def mapped(self, matrix: Array) -> Posterior:
+        """The distribution of ``matrix`` times the leading parameters."""
+        matrix = np.pad(matrix, ((0, 0), (0, len(self.mean) - matrix.shape[1])))
+        return replace(
+            self,
+            mean=matrix @ self.mean,
+            covariance=matrix @ self.covariance @ matrix.T,
+            draws=self.draws @ matrix.T,
+            components=self.components
+            and replace(self.components, loadings=matrix @ self.components.loadings),
+            inverse_df=None if self.inverse_df is None else matrix @ self.inverse_df @ matrix.T,
+            model_covariance=None
+            if self.model_covariance is None
+            else matrix @ self.model_covariance @ matrix.T,
+        )
+
     @cached_property
     def normal_scores(self) -> Array:
         """A fixed standard normal value for each draw, so that a row is predicted alike in any batch."""

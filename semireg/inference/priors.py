@@ -38,7 +38,16 @@ def scale_prior(regression: Regression, logs: Array) -> LogDensity:
     """The prior of the parameters after the weights: half-t, times each to the power ``scale_powers``."""
     value, slope, curvature = half_t(logs, half_t_scales(regression))
     powers = regression.scale_powers
-    return LogDensity(value + powers * logs, slope + powers, curvature)
+    return with_normal_aux(regression, logs, LogDensity(value + powers * logs, slope + powers, curvature))
+
+
+def with_normal_aux(regression: Regression, values: Array, density: LogDensity) -> LogDensity:
+    """``density``, of the parameters after the weights, but standard normal for the family's own weights."""
+    if not regression.family.normal_aux:
+        return density
+    is_weight = np.arange(values.shape[-1]) < regression.layout.n_aux
+    normal = -(values**2 + np.log(2 * np.pi)) / 2, -values, 1.0
+    return LogDensity(*(np.where(is_weight, *pair) for pair in zip(normal, density, strict=True)))
 
 
 def weight_prior(regression: Regression, sds: Array) -> tuple[Array, Array]:

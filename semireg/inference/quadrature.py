@@ -147,13 +147,15 @@ class GroupedLikelihood(Likelihood):
         for part, values, _, share, eta, found, by_spread in self._integrate(theta):
             factors = self.factors[part.groups]
             value += factors @ values
-            slope = np.einsum("rns,rns->rs", share[part.member], found.by_eta.reshape(eta.shape))
-            gradient[self.layout.weights] += (
-                self.design[part.rows].T * (self.response.weights[part.rows] * factors[part.member])
-            ) @ slope
-            by_aux = [(part.total @ slopes).reshape(share.shape) for slopes in found.by_aux]
-            for place, slopes in enumerate([*by_aux, by_spread], start=self.layout.scales.start):
-                gradient[place] += factors @ np.einsum("gns,gns->gs", share, slopes)
+            weights = share[part.member]
+            weights *= (self.response.weights[part.rows] * factors[part.member])[:, None, None]
+            slope = np.einsum("rns,rns->rs", weights, found.by_eta.reshape(eta.shape))
+            gradient[self.layout.weights] += self.design[part.rows].T @ slope
+            for place, total in enumerate(
+                found.aux_totals(weights.reshape(len(eta), -1)), self.layout.aux.start
+            ):
+                gradient[place] += total.reshape(share.shape[1:]).sum(0)
+            gradient[-1] += factors @ np.einsum("gns,gns->gs", share, by_spread)
         return value, gradient.T
 
     def unit_values(self, theta: Array) -> Array:

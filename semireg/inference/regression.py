@@ -1,11 +1,13 @@
 """The one model that methods see: columns in blocks, each with a Gaussian prior."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from semireg.families.base import Family
+from semireg.families.one_predictor import OnePredictor, with_predictors
 from semireg.families.response import Response
 from semireg.inference.layout import Layout
 from semireg.util.arrays import Array, Rows, spans
@@ -34,6 +36,19 @@ class Block(Record, tag="block"):
 
     def validate(self) -> None:
         require(0 <= self.size <= MAX_COLUMNS and self.predictor >= 0, "blocks")
+
+
+def membership(family: Family, blocks: Sequence[Block]) -> Array:
+    """Marks each predictor's columns: (predictors, columns)."""
+    owner = np.repeat([block.predictor for block in blocks], [block.size for block in blocks])
+    return owner == np.arange(len(family.predictors))[:, None]
+
+
+def link_scale(family: Family, members: Array, values: Array, weights: Array) -> Array:
+    """``values @ weights``; for a family with several predictors, stacked by their ``members``."""
+    if not family.multi_predictor:
+        return values @ weights
+    return np.stack([values[..., own] @ weights[own] for own in members])
 
 
 @dataclass(frozen=True)
@@ -74,7 +89,13 @@ class Regression:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(len(self.prior_mean), self.width, self.family.n_aux, self.group is not None)
+        return Layout(
+            len(self.prior_mean),
+            self.width,
+            self.family.n_aux,
+            self.group is not None,
+            self.family.normal_aux,
+        )
 
     @cached_property
     def scales_start(self) -> Array:
@@ -99,8 +120,36 @@ class Regression:
         """Each linear predictor's columns."""
         if not self.family.multi_predictor:
             return (slice(None),)
-        owner = np.repeat([block.predictor for block in self.blocks], [block.size for block in self.blocks])
-        return tuple(np.flatnonzero(owner == k) for k in range(len(self.family.predictors)))
+        each = map(np.flatnonzero, self.membership)  # slices are far quicker, where they serve
+        return tuple(
+            slice(own[0], own[-1] + 1) if len(own) and np.ptp(own) < len(own) else own for own in each
+        )
+
+    @cached_property
+    def membership(self) -> Array:
+        return membership(self.family, self.blocks)
+
+    def link(self, parameters: Array) -> Array:
+        """Each row's link scale, shaped as ``offset``, without an intercept that is integrated out."""
+        return self.offset + link_scale(self.family, self.membership, self.design, parameters[: self.width])
+
+    def one_predictor(self, k: int, mode: Array) -> Regression:
+        """The regression of predictor ``k``, with the others held at ``mode``."""
+        if not self.family.multi_predictor:
+            return self
+        own = self.membership[k]
+        linear = own[self.layout.linear]
+        return Regression(
+            OnePredictor(self.family, k),
+            with_predictors(self.response, self.link(mode)),
+            self.design[:, own],
+            self.offset[k],
+            tuple(replace(block, predictor=0) for block in self.blocks if block.predictor == k),
+            self.prior_map[np.ix_(linear, linear)],
+            self.prior_mean[linear],
+            self.start[linear],
+            self.effect_scale,
+        )
 
     def take(self, rows: Rows) -> Regression:
         """The same model and priors on some of the rows."""
@@ -114,5 +163,7 @@ class Regression:
 
     def extend(self, values: Array, offset: Array | float, blocks: tuple[Block, ...]) -> Regression:
         """This regression with one more term."""
-        design = np.hstack([self.design, values]) if values.shape[1] else self.design
+        design = self.design
+        if values.shape[1]:
+            design = np.hstack([design, values]) if self.width else values
         return replace(self, design=design, offset=self.offset + offset, blocks=self.blocks + blocks)

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
+from semireg.families import Family
 from semireg.families.response import Response
 from semireg.inference import newton
 from semireg.inference.design_effect import WorkingIntercept
@@ -33,12 +34,18 @@ _DF_A_CLUSTER = 2
 
 
 def robust(
-    posterior: Posterior, laplace: Laplace, clusters: Array | None, contrasts: Array, dispersion: float = 1.0
+    posterior: Posterior,
+    laplace: Laplace,
+    clusters: Array | None,
+    contrasts: Array,
+    dispersion: float = 1.0,
+    copies: Array | None = None,
 ) -> Posterior:
     """The posterior with the jackknife's covariance, and with t intervals for the ``contrasts`` of weights.
 
     ``clusters`` has a code for each row, and does not split a random intercept's group. With None, each
     independent unit is a cluster: a row, or such a group. ``dispersion`` is that of overdispersed counts.
+    With ``copies``, each unit is that many independent ones, and the covariance is the plain sandwich.
     """
     regression, width = laplace.regression, laplace.regression.width
     likelihood, root = likelihood_of(regression, merge=False), _root(laplace)
@@ -46,17 +53,24 @@ def robust(
     if clusters is not None and regression.group is not None:
         clusters = clusters[np.unique(regression.group, return_index=True)[1]]
     scores = likelihood.unit_scores(laplace.mode) @ root
-    scores -= np.ones(len(scores)) @ scores / len(scores)
+    counts = np.ones(len(scores)) if copies is None else copies
+    scores -= np.outer(counts, np.ones(len(scores)) @ scores / counts.sum())
     values, weights, units = likelihood.information_terms(laplace.mode)
     count = likelihood.size if clusters is None else clusters.max() + 1
     owner = units if clusters is None else clusters[units]
     information = _Information(values @ root[:width, :width], weights, owner, count)
     moves = scores if clusters is None else _sums(clusters, count, np.ones(len(scores))) @ scores
-    restored = information.leave_out(moves[:, :width])
-    if restored.any() and clusters is not None and regression.group is None:
-        restored = _as_others_vary(laplace, clusters, information, restored)
-    meat = (count - 1) / count * (moves.T @ moves)
-    meat[:width, :width] += restored + np.eye(width) - information.total  # the prior's part
+    if copies is None:
+        restored = information.leave_out(moves[:, :width])
+        if restored.any() and clusters is not None and regression.group is None:
+            restored = _as_others_vary(laplace, clusters, information, restored)
+        meat = (count - 1) / count * (moves.T @ moves)
+        meat[:width, :width] += restored
+    else:
+        meat, count = (moves.T / copies) @ moves, int(copies.sum())
+    meat[:width, :width] += np.eye(width) - information.total  # the prior's part
+    meat += root[laplace.layout.normal].T @ root[laplace.layout.normal]
+
     # A penalty that was stiffened by its design effect leaves as much more room for smoothing bias.
     stiffened = [(b.design_effect - 1) / sd**2 for b, sd in zip(regression.blocks, laplace.sds, strict=True)]
     if any(stiffened):
@@ -67,7 +81,7 @@ def robust(
     # Scales that are held fixed lie outside ``root``, and the stretch leaves them alone.
     change = matrix_power(meat, 0.5) - np.eye(len(meat))
     stretch = np.eye(len(root)) + root @ change @ root.T @ laplace.precision * laplace.free
-    eventful = eventful_clusters(regression.response, by_row)
+    eventful = eventful_clusters(regression.family, regression.response, by_row, copies)
     most = max(min(count - 1, _DF_A_CLUSTER * (eventful - 1)), 1)
     if dispersion > 1 and regression.group is None:
         # The excess variance grows with the mean, so the rows with the largest counts weigh even more.
@@ -78,11 +92,14 @@ def robust(
     return with_degrees(posterior.rescaled(stretch), contrasts, df.clip(1, most))
 
 
-def eventful_clusters(response: Response, clusters: Array | None) -> int:
-    """How many clusters, or rows, have any outcome but the commonest extreme. With rare events, few do."""
-    value = response.value
-    others = min((value > value.min(), value < value.max()), key=np.count_nonzero)
-    return int(np.count_nonzero(others if clusters is None else np.bincount(clusters, others)))
+def eventful_clusters(
+    family: Family, response: Response, clusters: Array | None, copies: Array | None = None
+) -> int:
+    """How many clusters, or rows and their ``copies``, have an informative outcome."""
+    informative = family.informative_rows(response)
+    if clusters is not None:
+        return int(np.count_nonzero(np.bincount(clusters, informative)))
+    return int(informative.sum() if copies is None else informative @ copies)
 
 
 def _root(laplace: Laplace) -> Array:

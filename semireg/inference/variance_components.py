@@ -146,7 +146,7 @@ def _maximise(
         information[-1, -1] += added.curvature
         return QuadraticApproximation(value + float(added.value), gradient, information)
 
-    point, expansion, found = newton.maximise(objective, start, likelihood.layout.n_weights, _TOLERANCE)
+    point, expansion, found = newton.maximise(objective, start, likelihood.layout.logs.start, _TOLERANCE)
     return point, expand(tuple(point)), expansion.information, found
 
 

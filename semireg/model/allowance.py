@@ -41,14 +41,15 @@ class Allowance(Record, tag="allowance"):
         direction = np.pad(self.removed, (0, len(posterior.mean) - len(self.removed)))
         return posterior.plus_normal(-self.unread * direction, self.sd * direction, seed)
 
-    def unread_effect(self, values: Array, weights: slice = slice(None)) -> Array:
-        """What these columns tell of the image's unread effect. Predictions keep it, to stay calibrated."""
-        return values @ (self.unread * self.removed[weights])
+    @property
+    def unread_weights(self) -> Array:
+        """What each column tells of the image's unread effect. Predictions keep that, to stay calibrated."""
+        return self.unread * self.removed
 
 
 def find_allowance(terms: Sequence[Term], laplace: Laplace, bayesian: bool) -> Allowance | None:
     """None if no image has weights in the posterior. ``terms`` are in the order of their columns."""
-    images = [term for term in terms if isinstance(term, CNN) and term.blocks]
+    images = [term for term in terms if isinstance(term.bare, CNN) and term.blocks]
     if not images:
         return None
     regression, width = laplace.regression, sum(term.width for term in terms)
@@ -75,7 +76,7 @@ def find_allowance(terms: Sequence[Term], laplace: Laplace, bayesian: bool) -> A
         (information + prior)[:, others], information[:, own] @ laplace.mode[own]
     )
     removed[width:] = 0  # the intercepts of single groups
-    unread = max(term.unread for term in images)
+    unread = max(term.bare.unread for term in images if isinstance(term.bare, CNN))
     return Allowance(
         unread, RELATIVE_SD * unread, _centred(removed, regression)[:width], without_image[:width]
     )
@@ -88,5 +89,7 @@ def _centred(weights: Array, regression: Regression) -> Array:
         linear = np.intersect1d(places[columns], places[regression.layout.linear])
         constant = np.linalg.lstsq(regression.design[:, linear], np.ones(len(regression.design)))[0]
         if np.allclose(regression.design[:, linear] @ constant, 1):
-            weights[linear] -= constant * (regression.design.mean(0)[columns] @ weights[columns])
+            weights[linear] -= constant * regression.response.average(
+                regression.design[:, columns] @ weights[columns]
+            )
     return weights

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 lazy from scipy import linalg
 
-from semireg.data.table import Levels, Table
+from semireg.data.table import Levels
 from semireg.inference.laplace import approximate, row_information
 from semireg.inference.merging import likelihood_of
 from semireg.inference.regression import Regression
@@ -26,33 +26,39 @@ MOST_RANKED = 2000  # rows, of which ``instability`` needs only a sample
 
 @dataclass(frozen=True)
 class Network:
-    """A tabular network: its learner, what that learnt from, and what it ``learnt``."""
+    """A tabular network: its learner, what that learnt from, and what it ``learnt`` for each predictor."""
 
     learner: Learner
     context: FitContext
-    learnt: Learnt
+    learnt: tuple[Learnt, ...]
 
     @classmethod
-    def of(cls, learner: Learner, context: FitContext, learnt: Learnt) -> Network:
+    def of(cls, learner: Learner, context: FitContext, after: FitContext) -> Network:
+        learnt = after.learnt[len(context.learnt) :]
         # The table's numbers may be views of the caller's arrays, which can change after the fit.
-        inputs = {name: context.table.columns[name] for name in learnt.term.inputs}
+        inputs = {name: context.table.columns[name] for name in learnt[0].term.inputs}
         own = {
             name: values if isinstance(values, Levels) else values.copy() for name, values in inputs.items()
         }
         quiet = replace(context.run, progress=False)
-        return cls(learner, replace(context, table=Table(own, context.table.index), run=quiet), learnt)
+        return cls(learner, replace(context, table=replace(context.table, columns=own), run=quiet), learnt)
 
     def retrained(self, regression: Regression, rows: Array) -> Regression:
         """``regression``, with this term's columns from a network that has seen only ``rows``."""
-        term = self.learner.learn(self.context.take(rows)).learnt[-1].term
-        new, old, before = term.columns(self.context.table), self.learnt, self.context.regression
-        left, _, right = np.hsplit(regression.design, [before.width, before.width + old.term.width])
-        later_blocks = regression.blocks[len(before.blocks) + len(old.term.blocks) :]
+        terms = [one.term for one in self.learner.learn(self.context.take(rows)).learnt]
+        new, before = [term.columns(self.context.table) for term in terms], self.context.regression
+        old_blocks = [block for one in self.learnt for block in one.term.blocks]
+        left, _, right = np.hsplit(
+            regression.design, [before.width, before.width + sum(b.size for b in old_blocks)]
+        )
+        later_blocks = regression.blocks[len(before.blocks) + len(old_blocks) :]
         return replace(
             regression,
-            design=np.hstack([left, new.values, right]),
-            offset=regression.offset + new.offset - old.columns.offset,
-            blocks=(*before.blocks, *term.blocks, *later_blocks),
+            design=np.hstack([left, *(own.values for own in new), right]),
+            offset=regression.offset
+            + sum(own.offset for own in new)
+            - sum(one.columns.offset for one in self.learnt),
+            blocks=(*before.blocks, *(block for term in terms for block in term.blocks), *later_blocks),
         )
 
 
@@ -68,7 +74,7 @@ class CrossFitting:
     """A fitted regression. Its last ``indicators`` columns belong to random intercepts.
 
     ``groups`` codes the rows that stay in one fold. ``digests`` decide the folds, so that the rows' order
-    does not.
+    does not. A row with ``copies`` is that many observations, of which only one is left out at a time.
     """
 
     regression: Regression
@@ -79,19 +85,22 @@ class CrossFitting:
     networks: tuple[Network, ...]
     groups: Array | None
     digests: Array
+    copies: Array | None = None
 
     @cached_property
     def shifts(self) -> Shifts:
         fold, fitted = self._folds(), self._link(self.regression, self.mode)
         information = row_information(self.regression, self.mode)
-        values, refits = np.empty(len(fold)), []
+        values, refits = np.empty(fitted.shape), []
         for held in (fold == number for number in range(fold.max() + 1)):
             link = self._without(held)
             # A fold with more events leaves a lower intercept, which would rank its rows against their
             # outcomes. So every fold's fit keeps the whole fit's mean prediction, to first order.
             shift = link - fitted
-            values[held] = (shift - np.average(shift, weights=information))[held]
-            refits.append(np.where(held, np.nan, link))
+            values[..., held] = (shift - np.average(shift, -1, information, keepdims=True))[..., held]
+            refits.append(np.where(held, np.nan, np.atleast_2d(link)[0]))
+        if self.copies is not None and self.groups is None:
+            values /= self.copies
         return Shifts(values, instability(np.array(refits)[:, np.argsort(self.digests)]))
 
     def _folds(self) -> Array:
@@ -130,8 +139,10 @@ class CrossFitting:
 
     def _link(self, regression: Regression, parameters: Array) -> Array:
         """For a member of a new group."""
-        terms = slice(regression.width - self.indicators)
-        return regression.offset + regression.design[:, terms] @ parameters[terms]
+        return regression.link(
+            parameters[: regression.width]
+            * (np.arange(regression.width) < regression.width - self.indicators)
+        )
 
 
 def instability(links: Array) -> float:

@@ -29,6 +29,7 @@ from semireg.terms.base import FitContext, Learner, Stage
 from semireg.terms.group_effects import GroupEffects
 from semireg.terms.linear import Linear
 from semireg.terms.linear_prior import describe_priors, linear_columns
+from semireg.util.arrays import spans
 from semireg.util.notices import Notice
 
 _WIDE = 300  # columns; products of fewer are too small to hand to threads
@@ -43,13 +44,12 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
 
     # The linear model comes first and alone, since it is quick and can show that the rest is in vain.
     context = _learn([one for one in problem.learners if one.stage <= Stage.LINEAR], context, steps)
-    linear = context.learnt[-1].term
-    assert isinstance(linear, Linear)
+    each = _linear_terms(context)
     with _blas_threads(context.regression):
         laplace = approximate(context.regression, method.samples_scales)
-        notices = problem.notices + _check_separation(laplace, linear, method)
+        notices = problem.notices + _check_separation(laplace, each, method)
         if method.default_prior is DefaultPrior.WEAK:
-            laplace = adapt_prior(laplace, linear_columns(linear, prior), method.samples_scales)
+            laplace = adapt_prior(laplace, linear_columns(each, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
         # Smooths and networks learn beside a real or working random intercept, so as not to take its part.
@@ -62,7 +62,9 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         solution = _solve(laplace, problem, method, run)
         posterior, group_effects = problem.intercepts.split(solution.posterior, laplace)
 
-    terms, columns = zip(*sorted(context.learnt, key=lambda item: item.term is not linear), strict=True)
+    terms, columns = zip(
+        *sorted(context.learnt, key=lambda item: not isinstance(item.term.bare, Linear)), strict=True
+    )
     if allowance := find_allowance(terms, laplace, method.samples_scales):
         posterior = allowance.applied_to(posterior, run.seed)
     model = Model(
@@ -73,10 +75,11 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         terms=terms,
         profile=TableProfile.learn(sample.table, sample.variables),
         allowance=allowance,
+        weighting=problem.weighting,
     )
     design = model.join(list(columns), posterior)
     training = TrainingRows.of(problem, steps, laplace, design)
-    if group_effects and not problem.family.link.is_linear:
+    if group_effects and problem.family.predicts_mean and not problem.family.link.is_linear:
         average = _group_average(model, posterior, group_effects, training, method)
         model = replace(model, group_average=average)
         notices += () if average.normal else (_not_normal(model),)
@@ -88,7 +91,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         title=_title(method, solution),
         samples_scales=method.samples_scales,
         ard=method.default_prior is DefaultPrior.ARD,
-        priors=describe_priors(context.regression, linear, prior, method.default_prior),
+        priors=describe_priors(context.regression, each[0], prior, method.default_prior),
         nobs=sample.table.size,
         total=sample.total,
         dropped=sample.dropped,
@@ -97,13 +100,20 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         clusters=problem.cluster_count,
         converged=solution.converged and all(term.converged for term in terms),
         diagnostics=solution.diagnostics,
-        notices=(*notices, *(notice for term in terms for notice in term.notices), *solution.notices),
+        notices=(*notices, *{n.text: n for term in terms for n in term.notices}.values(), *solution.notices),
         blocks=laplace.regression.blocks,
         gamma=laplace.gamma,
         sampler=solution.sampler,
         disclosures=problem.disclosures,
+        observations=None if sample.table.counts is None else sample.table.observations,
     )
     return FitState(model, posterior, details, group_effects), training
+
+
+def _linear_terms(context: FitContext) -> list[Linear]:
+    """Those of each linear predictor."""
+    found = [(term.bare, term.width) for term, _ in context.learnt]
+    return [term for term, width in found if isinstance(term, Linear) for _ in range(width // term.width)]
 
 
 def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> FitContext:
@@ -117,7 +127,9 @@ def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> F
 
 
 def _solve(laplace: Laplace, problem: Problem, method: Method, run: Run) -> Solution:
-    solution = allow_for_dependence(method.solve(laplace, run), laplace, problem.clusters)
+    solution = allow_for_dependence(
+        method.solve(laplace, run), laplace, problem.clusters, problem.sample.table.sampled
+    )
     posterior, notices = solution.posterior, solution.notices
     if not np.isfinite(posterior.covariance).all():
         raise SemiregError("the fit broke down numerically. Look for extreme values, or simplify the model.")
@@ -156,12 +168,18 @@ def _not_normal(model: Model) -> Notice:
     return Notice("intercepts_not_normal", text + (f", with family={other!r}." if other else "."))
 
 
-def _check_separation(laplace: Laplace, linear: Linear, method: Method) -> tuple[Notice, ...]:
+def _check_separation(laplace: Laplace, each: list[Linear], method: Method) -> tuple[Notice, ...]:
     direction = runaway_direction(laplace)
     if direction is None:
         return ()
-    size = np.abs(linear.to_user @ direction) * linear.spread
-    names = listing(np.array(linear.names)[size >= _SEPARATING_SHARE * size.max()])
+    pieces = zip(each, spans(linear.width for linear in each), strict=True)
+    size = np.concatenate(
+        [np.abs(linear.to_user @ direction[span]) * linear.spread for linear, span in pieces]
+    )
+    family = laplace.regression.family
+    suffixes = [f" (for {name})" if family.multi_predictor else "" for name in family.predictors]
+    every = [name + suffix for linear, suffix in zip(each, suffixes, strict=True) for name in linear.names]
+    names = listing(np.array(every)[size >= _SEPARATING_SHARE * size.max()])
     found = f"separation: {names} predicts the outcome perfectly in some rows, so the data set no limit"
     if method.default_prior is DefaultPrior.FLAT:
         raise SemiregError(

@@ -1,29 +1,36 @@
 """A model: terms and a family. It holds no rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from semireg.data.schema import Variable, empty_table, read_columns
+from semireg.data.schema import Variable, empty_table, read_columns, read_new
 from semireg.data.source import Data, Source
-from semireg.data.table import Table
+from semireg.data.table import Levels, Table
+from semireg.data.weights import Weighting
 from semireg.families import Family
+from semireg.families.base import STRATA
 from semireg.families.response import Response
+from semireg.families.survival import TimeToEvent
 from semireg.formula.categories import refuse_overlooked_levels
 from semireg.formula.expression import Expression
 from semireg.inference.layout import Layout
 from semireg.inference.posterior import Posterior
-from semireg.inference.regression import MAX_COLUMNS
+from semireg.inference.regression import MAX_COLUMNS, link_scale, membership
+from semireg.inference.sampling import normal_draws
 from semireg.model.allowance import Allowance
 from semireg.model.group_average import FEW_GROUPS, GroupAverage
 from semireg.model.profile import TableProfile
 from semireg.terms.base import Columns, Term
 from semireg.terms.intercepts import RandomIntercept
 from semireg.terms.linear import Linear
+from semireg.terms.strata import Strata
 from semireg.util.arrays import Array, Rows, spans
 from semireg.util.records import Record, require
+
+_POINTS = 64  # over which the random intercepts of several predictors are averaged
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,8 @@ class Design:
     """All terms on some rows: the link scale is ``offset + values @ weights``.
 
     ``disagreement`` is the SD among ensemble members, and ``novelty`` the highest score of any image.
-    ``members`` has, for each ensemble, each member's part of the link scale: (members, rows).
+    ``members`` has, for each ensemble, each member's part of the link scale: (members, rows). With several
+    linear predictors, those and the offset have an axis for them before the rows.
     """
 
     values: Array
@@ -39,10 +47,17 @@ class Design:
     disagreement: Array
     novelty: Array
     members: tuple[Array, ...] = ()
+    strata: Array | None = None
 
     def __getitem__(self, rows: Rows) -> Design:
-        arrays = self.values[rows], self.offset[rows], self.disagreement[rows], self.novelty[rows]
-        return Design(*arrays, tuple(effects[:, rows] for effects in self.members))
+        return Design(
+            self.values[rows],
+            self.offset[..., rows],
+            self.disagreement[..., rows],
+            self.novelty[rows],
+            tuple(effects[..., rows] for effects in self.members),
+            None if self.strata is None else self.strata[rows],
+        )
 
 
 class Model(Record, tag="model"):
@@ -57,12 +72,16 @@ class Model(Record, tag="model"):
     allowance: Allowance | None = None
     group_average: GroupAverage | None = None
     variance_share: float | None = None  # see ``model.moderation``
+    weighting: Weighting | None = None
 
     def validate(self) -> None:
         kinds = {variable.name: variable.kind for variable in self.variables}
         require(len(kinds) == len(self.variables), "columns")
         require(all(kinds.get(name) == "number" for name in self.profile.names), "columns")
-        require(self.terms and isinstance(self.terms[0], Linear), "terms")
+        require(self.terms and isinstance(self.terms[0].bare, Linear), "terms")
+        require(self.membership.any(0).all() and (self.membership.sum(1) > 0).all(), "terms")
+        if isinstance(self.family, TimeToEvent):
+            require(self.family.n_strata == (len(self.strata.seen) if self.strata else 1), "strata")
         require(self.linear.intercept_absorbed_by == self.family.intercept_absorbed_by, "terms")
         require(self.layout.n_weights <= MAX_COLUMNS, "weights")
         require(not self.allowance or len(self.allowance.removed) == self.layout.n_weights, "allowances")
@@ -78,8 +97,30 @@ class Model(Record, tag="model"):
 
     @property
     def linear(self) -> Linear:
-        assert isinstance(self.terms[0], Linear)
-        return self.terms[0]
+        """That of the main formula."""
+        term = self.terms[0].bare
+        assert isinstance(term, Linear)
+        return term
+
+    @property
+    def strata(self) -> Strata | None:
+        return next((term for term in self.terms if isinstance(term, Strata)), None)
+
+    @cached_property
+    def membership(self) -> Array:
+        """Marks each predictor's weights."""
+        return membership(self.family, [block for term in self.terms for block in term.blocks])
+
+    def link(self, values: Array, weights: Array, span: slice = slice(None)) -> Array:
+        """``values @ weights`` for the columns in ``span``; with several predictors, for each of them."""
+        return link_scale(self.family, self.membership[:, span], values, weights)
+
+    def zero_offset(self, rows: int) -> Array:
+        return np.zeros((len(self.membership), rows) if self.family.multi_predictor else rows)
+
+    def at(self, times: object, which: str = "risk", name: str = "times") -> Model:
+        """See ``Family.at``."""
+        return replace(self, family=self.family.at(times, which, name))
 
     @property
     def modelled(self) -> str:
@@ -102,8 +143,10 @@ class Model(Record, tag="model"):
 
     @cached_property
     def layout(self) -> Layout:
-        """Its group SD is that of the first grouping."""
-        return Layout(self.linear.width, self.spans[-1].stop, self.family.n_aux, bool(self.groupings))
+        """Its group SD is that of the largest grouping."""
+        linear = sum(term.width for term in self.terms if isinstance(term.bare, Linear))
+        has_group_sd = any(grouping.is_largest for grouping in self.groupings)
+        return Layout(linear, self.spans[-1].stop, self.family.n_aux, has_group_sd, self.family.normal_aux)
 
     def placed_terms(self) -> Iterator[tuple[Term, slice]]:
         """Each term with its place among the weights."""
@@ -114,40 +157,62 @@ class Model(Record, tag="model"):
 
     def join(self, parts: list[Columns], posterior: Posterior) -> Design:
         """The design, given each term's columns."""
-        offset, variance, novelty = np.zeros((3, len(parts[0].values)))
-        members = []
+        rows, members = len(parts[0].values), []
+        offset, variance, novelty = self.zero_offset(rows), self.zero_offset(rows), np.zeros(rows)
         for part, span in zip(parts, self.spans, strict=True):
             offset += part.offset
             if part.members is not None and len(part.members) > 1:
-                members.append(part.member_offsets + part.members @ posterior.mean[span])
+                members.append(
+                    part.member_offsets
+                    + np.moveaxis(self.link(part.members, posterior.mean[span], span), -2, 0)
+                )
                 variance += members[-1].var(0, ddof=1)
             if part.novelty is not None:
                 novelty = np.maximum(novelty, part.novelty)
         values = np.hstack([part.values for part in parts]) if len(parts) > 1 else parts[0].values
         if self.allowance:
-            offset += self.allowance.unread_effect(values)
-        return Design(values, offset, np.sqrt(variance), novelty, tuple(members))
+            offset += self.link(values, self.allowance.unread_weights)
+        strata = next((part.strata for part in parts if part.strata is not None), None)
+        return Design(values, offset, np.sqrt(variance), novelty, tuple(members), strata)
 
     def aux(self, parameters: Array) -> Array:
         """The family's part of (draws, parameters), as (auxiliary, draws)."""
         return parameters[:, self.layout.aux].T
 
     def group_sds(self, parameters: Array, block_sds: Array) -> Array:
-        """Each random intercept's SD, (groupings, draws). All but the first are the last blocks'."""
-        crossed = block_sds[:, block_sds.shape[1] - len(self.groupings[1:]) :].T
+        """Each random intercept's SD, (groupings, draws). All but the largest are the last blocks'."""
+        crossed = block_sds[:, block_sds.shape[1] - len(self.groupings) + self.layout.has_group_sd :].T
         first = np.exp(parameters[:, self.layout.group_sd].T)
         return np.vstack([first, np.broadcast_to(crossed, (len(crossed), len(parameters)))])
 
-    def mean(self, eta: Array, parameters: Array, block_sds: Array, new: Array | None = None) -> Array:
+    @cached_property
+    def group_loadings(self) -> Array:
+        """What each grouping's intercept is multiplied by in each predictor: (predictors, groupings)."""
+        rows = [[(g.predictor == k) / g.unit for g in self.groupings] for k in range(len(self.membership))]
+        return np.array(rows, float)
+
+    def mean(
+        self,
+        eta: Array,
+        parameters: Array,
+        block_sds: Array,
+        new: Array | None = None,
+        strata: Array | None = None,
+    ) -> Array:
         """``family.mean`` under each draw, averaged over the ``new`` groupings, or over all."""
         new = np.ones(len(self.groupings), bool) if new is None else new
-        if not new.any():
-            return self.family.mean(eta, self.aux(parameters))
+        family, aux = self.family.for_strata(strata), self.aux(parameters)
+        if not new.any() or family.link.is_linear:
+            return family.mean(eta, aux)
         sds, average = self.group_sds(parameters, block_sds), self.group_average
+        if family.multi_predictor:
+            spreads = np.sqrt((self.group_loadings * new) ** 2 @ sds**2)[:, None]
+            points = normal_draws(_POINTS, len(spreads), 0)[..., None, None]
+            return sum(family.conditional_mean(eta + z * spreads, aux) for z in points) / np.array(_POINTS)
         if average:
             eta = eta + new @ average.shifts
         variances = average.variances(sds) if average else sds**2
-        return self.family.mean(eta, self.aux(parameters), np.sqrt(new @ variances))
+        return family.mean(eta, aux, np.sqrt(new @ variances))
 
     def predicts_at_centre(self, new: Array | bool = True) -> bool:
         """Whether a mean over draws would be ruled by their tails, so that the posterior's centre is used."""
@@ -156,14 +221,35 @@ class Model(Record, tag="model"):
         return average is not None and bool(np.any((few | (not average.normal)) & new))
 
     def read_outcome(self, data: Data) -> tuple[Array, Response | None]:
-        """Which rows of ``data`` have an outcome, and those outcomes as the family codes them."""
-        table = read_columns(Source(data), self.outcome.outcome_roles)
-        known = table.complete()
+        """Which rows of ``data`` have an outcome, and those outcomes as the family codes them.
+
+        They are weighted if ``data`` has the fit's column of weights, and a row of no weight has none.
+        """
+        source = Source(data)
+        weighting = self.weighting if self.weighting and self.weighting.column in source.names else None
+        table = read_columns(
+            source, ({weighting.column: "value"} if weighting else {}) | self.outcome.outcome_roles
+        )
+        known = table.complete() & (weighting.read(table) != 0 if weighting else True)
         if not known.any():
             return known, None
-        return known, self.family.encode(outcome_table(self.outcome, table.take(known)), self.outcome.label)
+        table = weighting.applied_to(table.take(known)) if weighting else table.take(known)
+        observed = outcome_table(self.outcome, table, self._strata_of(data, known))
+        return known, self.family.encode(observed, self.outcome.label).times(table.weights)
+
+    def _strata_of(self, data: Data, rows: Array) -> Levels | None:
+        """A row that lacks its stratum gets the first. It is never scored, since it has no prediction."""
+        if self.strata is None:
+            return None
+        table = read_new(tuple(v for v in self.variables if v.name in self.strata.inputs), data).take(rows)
+        codes, complete = np.zeros(table.size, np.intp), table.complete()
+        levels = self.strata.levels(table.take(complete))
+        codes[complete] = levels.codes
+        return replace(levels, codes=codes)
 
 
-def outcome_table(outcome: Expression, table: Table) -> Table:
+def outcome_table(outcome: Expression, table: Table, strata: Levels | None = None) -> Table:
     refuse_overlooked_levels(outcome.tree, table)  # new data may spell the outcome otherwise
-    return Table({outcome.label: outcome.evaluate(table)}, table.index)
+    return replace(
+        table, columns=outcome.outcome_columns(table) | ({} if strata is None else {STRATA: strata})
+    )

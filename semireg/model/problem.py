@@ -1,15 +1,21 @@
 """Everything about a fit that can be read and checked before any long work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+import numpy as np
 
 from semireg.data.rows import FEW_GROUPS, Sample, check_groups, choose_rows, dropped_rows
 from semireg.data.source import Source
 from semireg.data.table import Levels, Table
+from semireg.data.weights import Weighting
 from semireg.errors import SemiregError
 from semireg.families import Family
+from semireg.families.base import Choices
+from semireg.families.choice import choose_family
 from semireg.families.response import Response
 from semireg.formula.expression import Expression
+from semireg.formula.outcome import Compound
 from semireg.formula.parser import Formula
 from semireg.inference.sandwich import eventful_clusters
 from semireg.model.model import outcome_table
@@ -18,6 +24,9 @@ from semireg.terms.disclosure import disclosures
 from semireg.terms.group_effects import group_levels
 from semireg.terms.intercepts import InterceptsLearner, nested
 from semireg.terms.linear_learner import LinearLearner
+from semireg.terms.routed import RoutedLearner
+from semireg.terms.routed_linear import RoutedLinearLearner
+from semireg.terms.strata import Strata, StrataLearner
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
 
@@ -25,10 +34,33 @@ _FEW_WITH_EVENTS = 10  # groups
 
 
 @dataclass(frozen=True)
+class Reading:
+    """The options of ``fit`` that say how to read the data."""
+
+    family: str | type[Family] | None
+    event: object
+    reference: object
+    groups: str | None
+    missing: str
+    weighting: Weighting | None
+
+    def choices(self, formula: Formula) -> Choices:
+        outcome = formula.outcome
+        return Choices(
+            self.event, self.reference, outcome.censored if isinstance(outcome, Compound) else None
+        )
+
+    def kind(self, formula: Formula) -> type[Family]:
+        function = formula.outcome.function if isinstance(formula.outcome, Compound) else None
+        return choose_family(self.family, function, formula.others, self.choices(formula))
+
+
+@dataclass(frozen=True)
 class Problem:
     """``learners`` are in the order in which they learn, and ``intercepts`` is the one for random intercepts.
 
-    ``clusters`` has each row's unit for robust intervals, by the column ``clustered_by``.
+    ``clusters`` has each row's unit for robust intervals, by the column ``clustered_by``. ``copies`` are the
+    rows' frequency weights.
     """
 
     formula: Formula
@@ -40,6 +72,8 @@ class Problem:
     intercepts: InterceptsLearner
     clustered_by: str | None
     clusters: Array | None
+    weighting: Weighting | None
+    copies: Array | None
 
     @property
     def split_groups(self) -> Array | None:
@@ -69,7 +103,7 @@ class Problem:
             found.append(Notice("few_groups", text))
         elif (
             self.cluster_count
-            and (count := eventful_clusters(self.response, self.clusters)) < _FEW_WITH_EVENTS
+            and (count := eventful_clusters(self.family, self.response, self.clusters)) < _FEW_WITH_EVENTS
         ):
             text = (
                 f"only {count} of the {self.cluster_count:,} groups have the rarer outcome, so "
@@ -79,28 +113,47 @@ class Problem:
         return tuple(found)
 
 
-def read_sample(formula: Formula, source: Source, groups: str | None, missing: str) -> Sample:
+def read_sample(formula: Formula, source: Source, reading: Reading) -> Sample:
     """The rows that a fit would use."""
+    groups, weighting = reading.groups, reading.weighting
     check_groups(groups, formula.outcome.columns)
     grouping = dict.fromkeys([*formula.grouping(), *([groups] if groups is not None else [])], "group")
-    return choose_rows(source, formula.roles(), formula.outcome.outcome_roles | grouping, missing)
+    others = formula.outcome.outcome_roles | grouping
+    return choose_rows(source, formula.roles(), others, reading.missing, weighting)
 
 
-def read_problem(
-    formula: Formula, source: Source, kind: type[Family], event: object, groups: str | None, missing: str
-) -> Problem:
-    sample = read_sample(formula, source, groups, missing)
+def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
+    kind, sample = reading.kind(formula), read_sample(formula, source, reading)
     table, outcome = sample.table, formula.outcome.freeze(sample.table)
-    observed = outcome_table(outcome, table)
-    values = observed.columns[outcome.label]
-    if not isinstance(values, Levels) and values.ndim > 1:
-        raise SemiregError(f"the outcome {outcome.label} must be one column.")
-    family = kind.learn(observed, outcome.label, event)
-    response = family.encode(observed, outcome.label)
+    strata = Strata.of(formula, table) if kind.outcome_function == "Surv" else None
+    observed = outcome_table(outcome, table, strata and strata.levels(table))
+    for label, values in observed.columns.items():
+        if not isinstance(values, Levels) and values.ndim > 1:
+            raise SemiregError(f"the outcome {label} must be one column.")
+    family = kind.learn(observed, outcome.label, reading.choices(formula))
+    response, copies = family.encode(observed, outcome.label).times(table.weights), table.counts
+    if (response.weights != 1).any():  # a row of several trials is several observations too
+        sample = replace(sample, table=(table := replace(table, weights=response.weights)))
+
     learners = _prepare_terms(formula, table, family)
+    if family.multi_predictor:
+        learners = _routed(learners, formula, table, family)
     intercepts = next((one for one in learners if isinstance(one, InterceptsLearner)), InterceptsLearner())
+    groups = reading.groups
     clusters = None if groups is None else _clusters(table, groups, intercepts)
-    return Problem(formula, sample, outcome, family, response, learners, intercepts, groups, clusters)
+    return Problem(
+        formula,
+        sample,
+        outcome,
+        family,
+        response,
+        learners,
+        intercepts,
+        groups,
+        clusters,
+        reading.weighting,
+        copies,
+    )
 
 
 def _prepare_terms(formula: Formula, table: Table, family: Family) -> tuple[Learner, ...]:
@@ -109,8 +162,30 @@ def _prepare_terms(formula: Formula, table: Table, family: Family) -> tuple[Lear
     return tuple(learner for kind in kinds for learner in kind.prepare(formula, table, family))
 
 
+def _routed(main: tuple[Learner, ...], formula: Formula, table: Table, family: Family) -> tuple[Learner, ...]:
+    """The learners of every formula, each for the parts that the formula is of."""
+    names = np.array(family.predictors)
+    each = [(learner, ~np.isin(names, family.own_formulas)) for learner in main]
+    each += [
+        (one, names == name)
+        for name, own in formula.others.items()
+        for one in _prepare_terms(own, table, family)
+    ]
+    found: list[Learner] = []
+    for learner, parts in each:
+        if isinstance(learner, LinearLearner):
+            found.append(RoutedLinearLearner(learner, parts.astype(float)))
+        elif isinstance(learner, StrataLearner):
+            found.append(learner)
+        elif not isinstance(learner, InterceptsLearner):
+            found.append(RoutedLearner(learner, parts.astype(float)))
+    if random := [(one, parts) for one, parts in each if isinstance(one, InterceptsLearner)]:
+        found.append(InterceptsLearner.routed(random, family))
+    return tuple(sorted(found, key=lambda learner: learner.stage))
+
+
 def _clusters(table: Table, groups: str, intercepts: InterceptsLearner) -> Array:
-    clusters, integrated = group_levels(table, (groups,)).codes, intercepts.integrated
+    clusters, integrated = group_levels(table, (groups,)).codes, intercepts.finest
     if clusters.max() == 0:
         raise SemiregError(
             f"groups={groups!r} has one value in the rows used. Name a column that tells patients apart."

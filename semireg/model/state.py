@@ -37,6 +37,7 @@ class Details(Record, tag="details"):
     gamma: Array
     sampler: dict[str, Array]
     disclosures: tuple[str, ...] = ()
+    observations: int | None = None  # if the rows stand for more
 
     def validate(self) -> None:
         require(self.nobs > 1, "rows")

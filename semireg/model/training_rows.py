@@ -49,7 +49,7 @@ class TrainingRows:
         digests = tabular_digests(problem.sample.variables, table)
         images = tuple(found for step in steps if (found := step.learner.image_digests) is not None)
         networks = tuple(
-            Network.of(learner, before, after.learnt[-1])
+            Network.of(learner, before, after)
             for learner, before, after in steps
             if learner.stage is Stage.NETWORK
         )
@@ -62,6 +62,7 @@ class TrainingRows:
             networks,
             context.groups,
             row_digests([digests, *images], table.size) if images else digests,
+            problem.copies,
         )
         memorised = any(step.learner.memorises for step in steps)
         codes = problem.intercepts.codes

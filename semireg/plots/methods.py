@@ -1,6 +1,6 @@
 """The ``plot_*`` methods of a ``Fit``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from numpy.typing import ArrayLike
 lazy from matplotlib.axes import Axes
@@ -9,9 +9,10 @@ from semireg.data.source import Data
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results.comparisons import Per
+from semireg.results.sensitivity import Coefficient
 lazy from semireg.evaluation import reading
 lazy from semireg.evaluation.reading import Groups
-lazy from semireg.plots import networks, parameters, performance, sensitivity, terms
+lazy from semireg.plots import networks, parameters, performance, sensitivity, survival, terms
 lazy from semireg.plots.canvas import AxesArray, Panels
 
 
@@ -25,7 +26,7 @@ class Plots:
     _training: TrainingRows | None
 
     def plot_forest(self, per: Per = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
-        """Odds ratios or rate ratios with their intervals; coefficients for a Gaussian outcome.
+        """Odds, rate or hazard ratios with their intervals; coefficients for a Gaussian outcome.
 
         Each row is labelled with its unit, and the axis with the outcome. ``per`` is as in ``odds_ratios``.
         """
@@ -70,9 +71,16 @@ class Plots:
         """The scores of ``novelty()``, a dot a row. ``data`` may be a dict of named frames."""
         return terms.novelty_scores(self._state, data, ax)
 
-    def plot_roc(self, data: Data | None = None, label: str | None = None, ax: Axes | None = None) -> Axes:
-        """The ROC curve with its AUC. ``data`` is as in ``evaluate``, here and in the next two."""
-        return performance.roc(reading.read([self], data).rows[0], label, ax)
+    def plot_roc(
+        self,
+        data: Data | None = None,
+        label: str | None = None,
+        ax: Axes | None = None,
+        *,
+        horizon: float | None = None,
+    ) -> Axes:
+        """The ROC curve and AUC. Here and in the next two, ``data`` and ``horizon`` are ``evaluate``'s."""
+        return performance.roc(reading.read([self], data, horizon=horizon).rows[0], label, ax)
 
     def plot_calibration(
         self,
@@ -81,12 +89,14 @@ class Plots:
         alpha: float = 0.05,
         label: str | None = None,
         ax: Axes | None = None,
+        *,
+        horizon: float | None = None,
     ) -> Axes:
         """Observed against predicted, as a smooth curve with a band, which ``groups`` makes cluster-robust.
 
         The ticks along the top are the percentiles of the predictions.
         """
-        (rows,), codes, _ = reading.read([self], data, groups)
+        (rows,), codes, _ = reading.read([self], data, groups, horizon=horizon)
         return performance.calibration(rows, codes, label, alpha, ax)
 
     def plot_decision(
@@ -95,12 +105,30 @@ class Plots:
         thresholds: ArrayLike | None = None,
         label: str | None = None,
         ax: Axes | None = None,
+        *,
+        horizon: float | None = None,
     ) -> Axes:
         """Net benefit at each of the risks ``thresholds``, beside treating all and treating none."""
-        return performance.decision(reading.read([self], data).rows[0], thresholds, label, ax)
+        return performance.decision(
+            reading.read([self], data, horizon=horizon).rows[0], thresholds, label, ax
+        )
+
+    def plot_survival(
+        self,
+        data: Data | None = None,
+        by: str | None = None,
+        cause: str | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Mean predicted survival beside Kaplan-Meier's estimate, with the numbers at risk.
+
+        The curves are for thirds of the predicted risk, or for the levels of the column ``by``. With
+        ``cause`` they show its cumulative incidence, beside Aalen-Johansen's.
+        """
+        return survival.draw(self, data, by, cause, ax)
 
     def plot_sensitivity(
-        self, name: str, per: Per | float = None, alpha: float = 0.05, ax: Axes | None = None
+        self, name: Coefficient, per: Per | float = None, alpha: float = 0.05, ax: Axes | None = None
     ) -> Axes:
         """What ``sensitivity()`` gives, with the share that the fit allows for and the tipping point."""
         return sensitivity.draw(self._state, name, per, alpha, ax)
@@ -109,9 +137,12 @@ class Plots:
         """Each network's loss by epoch. ``column`` chooses among several ``cnn()`` terms."""
         return networks.history(self._state, column, ax)
 
-    def plot_saliency(self, data: Data, column: str | None = None, ax: Panels | None = None) -> AxesArray:
+    def plot_saliency(
+        self, data: Data, column: str | None = None, ax: Panels | None = None, *, part: Hashable | None = None
+    ) -> AxesArray:
         """Each image beside a map of how strongly each pixel moves its term. The Axes are (images, 2).
 
-        Of a volume, it shows the axial slice that holds the strongest voxel.
+        Of a volume, it shows the axial slice that holds the strongest voxel. ``part`` names a class or
+        a cause, by default the first.
         """
-        return networks.saliency(self._state, data, column, ax)
+        return networks.saliency(self._state, data, column, part, ax)

@@ -1,5 +1,6 @@
 """Plots of a ``cnn()`` term: how its training went, and where it looks."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,11 @@ def history(state: FitState, column: str | None, ax: Axes | None) -> Axes:
     return ax
 
 
-def saliency(state: FitState, data: Data, column: str | None, ax: Panels | None) -> AxesArray:
-    term, weights = image_term(state, column)
-    table = image_column(state, term, data)
+def saliency(
+    state: FitState, data: Data, column: str | None, part: Hashable | None, ax: Panels | None
+) -> AxesArray:
+    term, weights = image_term(state, column, part)
+    table, family = image_column(state, term, data), state.model.family
     count = len(Cells.of(table.raw(term.column), table.rows).values)
     if not (1 <= count <= MOST_IMAGES and table.complete().all()):
         raise SemiregError(
@@ -49,7 +52,7 @@ def saliency(state: FitState, data: Data, column: str | None, ax: Panels | None)
     grid = canvas.panels(ax, 2 * count, 1.7, 1.9, 4 if count in (2, 4) else 6).reshape(-1, 2)
     for (plain, marked), number in zip(grid, lists.callers_order, strict=True):
         image, strength, row = lists.images[number], maps[number], lists.owners[number]
-        notes = []
+        notes = [canvas.text(f"For {family.parts[0] if part is None else part}")] * family.multi_predictor
         if lists.counts[row] > 1:
             notes.append(f"Image {lists.places[number] + 1}: share {shares[number]:.0%}")
         if strength.ndim == 3:

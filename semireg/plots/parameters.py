@@ -12,6 +12,7 @@ from semireg.model.state import FitState
 from semireg.plots import canvas
 from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import coefficients
+from semireg.results.by_part import flat
 from semireg.results.comparisons import Per
 from semireg.results.ratios import linear_effects
 
@@ -33,7 +34,7 @@ def forest(state: FitState, per: Per, alpha: float, ax: Axes | None) -> Axes:
     decimals = int(np.clip(np.ceil(-np.log10(np.fmin.reduce(upper - lower, initial=0.1) / 4)), *_DECIMALS))
     pruned = table.get("pruned", np.zeros(len(table), bool))
     figures = [_figures(row, decimals) for row in zip(centre, lower, upper, strict=True)]
-    names = [_row_label(name, table.attrs["units"][name]) for name in table.index]
+    names = [_row_label(flat(name), table.attrs["units"][name]) for name in table.index]
     lines, rows = [name.splitlines() for name in names], np.arange(len(table))
     width, height = max(len(line) for own in lines for line in own), max(map(len, lines))
     ax = canvas.axes(ax, 5.2 + 0.08 * width, 1.2 + (0.17 + 0.17 * height) * len(table))
@@ -49,7 +50,7 @@ def forest(state: FitState, per: Per, alpha: float, ax: Axes | None) -> Axes:
         ax.text(1.03, row, shown, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
     if ratio:
         canvas.log_scale(ax, "x")
-    what = " ".join(filter(None, [table.columns[0].replace("_", " ").capitalize(), table.index.name]))
+    what = " ".join(filter(None, [table.columns[0].replace("_", " ").capitalize(), table.index.names[-1]]))
     ax.set_xlabel(
         canvas.text(f"{what} ({canvas.level(alpha)} interval)\n") + canvas.outcome(state.model.modelled)
     )
@@ -83,7 +84,7 @@ def posterior(
     names = [names] if isinstance(names, str) else list(draws if names is None else names)
     for name in names or [""]:
         check_choice("a parameter's name", name, list(draws))
-    pruned = dict(zip(state.model.linear.coefficients, coefficients.pruned(state), strict=True))
+    pruned = dict(zip(map(flat, coefficients.names(state)), coefficients.pruned(state), strict=True))
     grid = canvas.panels(ax, len(names), *((5.0, 3.4) if len(names) == 1 else (3.0, 2.3)))
     for panel, name in zip(grid, names, strict=True):
         values, shown_as = draws[name].to_numpy(), label or state.details.method

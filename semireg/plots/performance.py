@@ -7,25 +7,32 @@ from numpy.typing import ArrayLike
 lazy from matplotlib.axes import Axes
 
 from semireg.errors import SemiregError
-from semireg.evaluation.held_out import HeldOut, needs_binary
-from semireg.evaluation.metrics import concordance, tied_ranks
+from semireg.evaluation.censored import at_horizon
+from semireg.evaluation.held_out import HeldOut, needs_binary, observations
+from semireg.evaluation.metrics import concordance
+from semireg.evaluation.ranks import tied_ranks
 from semireg.evaluation.smooth_calibration import calibration_curve
 from semireg.plots import canvas
 from semireg.util.arrays import Array
 
 
-def _check(rows: HeldOut, what: str) -> None:
+def _binary(rows: HeldOut, what: str) -> HeldOut:
+    rows = observations(*at_horizon(rows, None, what))[0]
     needs_binary(rows.family, what)
     if np.ptp(rows.y) == 0:
         raise SemiregError(f"{what} needs rows with and without the event, and these have only one kind.")
+    return rows
 
 
 def roc(rows: HeldOut, label: str | None, ax: Axes | None) -> Axes:
-    _check(rows, "a ROC curve")
-    ranks = tied_ranks(rows.mean[:, 0])
-    false, true = (np.append(0, np.bincount(ranks, w)[::-1].cumsum()) / w.sum() for w in (1 - rows.y, rows.y))
+    rows = _binary(rows, "a ROC curve")
+    ranks, weights = tied_ranks(rows.mean[:, 0]), rows.response.weights
+    false, true = (
+        np.append(0, np.bincount(ranks, w)[::-1].cumsum()) / w.sum()
+        for w in (weights * (1 - rows.y), weights * rows.y)
+    )
     with np.errstate(all="ignore"):
-        auc = f"AUC {concordance(rows.y, rows.mean[:, 0]).estimate:.3f}"
+        auc = f"AUC {concordance(rows.y, rows.mean[:, 0]).weighted(weights).estimate:.3f}"
     ax = canvas.axes(ax, 4.4, 4.2)
     if not canvas.drawn(ax):
         ax.plot([0, 1], [0, 1], **canvas.GUIDE)
@@ -38,6 +45,7 @@ def roc(rows: HeldOut, label: str | None, ax: Axes | None) -> Axes:
 def calibration(
     rows: HeldOut, groups: Array | None, label: str | None, alpha: float, ax: Axes | None
 ) -> Axes:
+    rows, groups = observations(*at_horizon(rows, groups, "a calibration curve"))
     mean, binary = rows.expected, rows.family.predicts_risk
     x, observed, lower, upper = calibration_curve(rows, groups, alpha)
     ax = canvas.axes(ax, 4.4, 4.2)
@@ -67,18 +75,19 @@ def calibration(
 
 
 def decision(rows: HeldOut, thresholds: ArrayLike | None, label: str | None, ax: Axes | None) -> Axes:
-    _check(rows, "a decision curve")
-    risk, prevalence = rows.mean[:, 0], rows.y.mean()
+    rows = _binary(rows, "a decision curve")
+    risk, prevalence = rows.mean[:, 0], rows.response.average(rows.y)
     if thresholds is None:
         thresholds = np.linspace(0, min(max(np.quantile(risk, 0.99), 3 * prevalence), 0.9), 101)
     cuts = np.ravel(thresholds)
     if cuts.dtype.kind not in "if" or len(cuts) < 2 or not ((cuts >= 0) & (cuts < 1)).all():
         raise SemiregError("thresholds must be several risks from 0 to below 1, such as np.linspace(0, 0.2).")
     cuts = np.sort(cuts)
+    passed, shares = np.searchsorted(cuts, risk, "right"), rows.response.weights / rows.response.count
     true, false = (
-        (len(part) - np.searchsorted(np.sort(part), cuts)) / len(risk)
-        for part in (risk[rows.y == k] for k in (1, 0))
+        np.bincount(passed, shares * (rows.y == k), len(cuts) + 1)[::-1].cumsum()[::-1][1:] for k in (1, 0)
     )
+
     ax = canvas.axes(ax)
     if not canvas.drawn(ax):
         every = np.linspace(0, 0.99, 1000)

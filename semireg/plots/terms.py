@@ -11,10 +11,12 @@ lazy from matplotlib.axes import Axes
 from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
+from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.plots import canvas
 from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import effects, novelty, prediction
+from semireg.results.by_part import PART
 from semireg.util.arrays import Array
 
 MOST_ROWS = 30
@@ -38,7 +40,7 @@ def curve(
     table, family = effects.curve(state, column, reference, None, at, alpha, ratio), state.model.family
     name, origin = family.ratio if ratio else None, table.attrs["reference"]
     settings = table.iloc[:, 3:]
-    varying = list(settings.columns[settings.nunique() > 1])
+    varying = list(settings.columns[(settings.nunique() > 1) | (settings.columns == PART)])
     ax = canvas.axes(ax)
     for values, part in table.groupby(varying, sort=False) if varying else [((), table)]:
         centre, *band = part.iloc[:, :3].to_numpy(float).T
@@ -139,6 +141,12 @@ def novelty_scores(state: FitState, data: Data | Mapping[str, Data], ax: Axes | 
 
 def _by_term(state: FitState, data: Data, alpha: float) -> pd.DataFrame:
     """Each term but the intercept, and the whole link scale."""
+    if each := parts(state):
+        tables = (
+            _by_term(own, data, alpha).rename(columns=f"{name}: ".__add__, level=0)
+            for name, (own, _) in each.items()
+        )
+        return pd.concat([pd.DataFrame(table) for table in tables], axis=1)
     table = effects.effects(state, data, alpha).drop(columns="Intercept", level=0, errors="ignore")
     rows, request = (
         read_new(state.model.variables, data),

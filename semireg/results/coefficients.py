@@ -6,7 +6,9 @@ from scipy.special import stdtr
 
 from semireg.errors import SemiregError, check_fraction
 from semireg.inference.evidence import PRUNED
+from semireg.model.parts import parts
 from semireg.model.state import FitState
+from semireg.results.by_part import PART, flat
 from semireg.terms.base import Relevance
 from semireg.util.arrays import Array
 
@@ -16,40 +18,51 @@ def limits(alpha: float) -> list[float]:
     return [alpha / 2, 1 - alpha / 2]
 
 
+def names(state: FitState) -> pd.Index:
+    """The coefficients' names; with several predictors, their parts and names."""
+    if each := parts(state):
+        pairs = [(name, own) for name, part in each.items() for own in names(part.state)]
+        return pd.MultiIndex.from_tuples(pairs, names=[PART, None])
+    return pd.Index(list(state.model.linear.coefficients), dtype=str)
+
+
 def rows(state: FitState) -> Array:
     """The matrix that turns the linear weights into the coefficients."""
+    if each := parts(state).values():
+        return np.vstack(
+            [rows(own) @ matrix[own.model.layout.linear, state.model.layout.linear] for own, matrix in each]
+        )
     return state.model.linear.to_user[list(state.model.linear.coefficients.values())]
 
 
 def pruned(state: FitState) -> Array:
     """Which coefficients rest on pruned weights alone."""
+    if each := parts(state).values():
+        return np.concatenate([pruned(part.state) for part in each])
     model = state.model
     return model.linear.pruned(state.details.gamma[model.block_spans[0]])
 
 
 def estimates(state: FitState, probabilities: list[float]) -> pd.DataFrame:
     """Columns ``mean``, ``sd`` and each quantile. A pruned coefficient is 0, and has no spread to report."""
-    found = np.insert(
-        state.posterior.summarise(rows(state), probabilities), 1, state.posterior.sd(rows(state)), axis=1
-    )
+    matrix = rows(state)
+    found = np.insert(state.posterior.summarise(matrix, probabilities), 1, state.posterior.sd(matrix), axis=1)
     found[pruned(state)] = [0.0, *[np.nan] * (1 + len(probabilities))]
-    return pd.DataFrame(
-        found, pd.Index(list(state.model.linear.coefficients), dtype=str), ["mean", "sd", *probabilities]
-    )
+    return pd.DataFrame(found, names(state), ["mean", "sd", *probabilities])
 
 
 def covariance(state: FitState) -> pd.DataFrame:
-    matrix, names = rows(state), list(state.model.linear.coefficients)
+    matrix, index = rows(state), names(state)
     matrix[pruned(state)] = np.nan
     linear = state.model.layout.linear
-    return pd.DataFrame(matrix @ state.posterior.covariance[linear, linear] @ matrix.T, names, names)
+    return pd.DataFrame(matrix @ state.posterior.covariance[linear, linear] @ matrix.T, index, index)
 
 
 def coefficient_draws(state: FitState) -> pd.DataFrame:
     matrix = rows(state)
     return pd.DataFrame(
         state.posterior.draws[:, state.model.layout.linear] @ matrix.T,
-        columns=list(state.model.linear.coefficients),
+        columns=list(map(flat, names(state))),
     )
 
 
@@ -63,9 +76,9 @@ def scale_draws(state: FitState, parameters: Array | None = None) -> pd.DataFram
     model, posterior = state.model, state.posterior
     parameters = posterior.draws if parameters is None else parameters
     linear = model.linear
-    intercept = parameters[:, model.layout.linear] @ linear.to_user[0]
+    intercept = parameters[:, : linear.width] @ linear.to_user[0]
     sds = model.group_sds(parameters, posterior.block_sds)
-    named = {f"sd({grouping.name})": sd for grouping, sd in zip(model.groupings, sds, strict=True)}
+    named = {f"sd({grouping.title})": sd for grouping, sd in zip(model.groupings, sds, strict=True)}
     return pd.DataFrame(
         model.family.scales(model.aux(parameters), intercept) | named, pd.RangeIndex(len(parameters))
     )
@@ -93,10 +106,15 @@ def relevance(state: FitState) -> pd.DataFrame:
     model, details = state.model, state.details
     if not details.ard:
         raise SemiregError(f"relevance() needs a fit with method='evidence_ard', not {details.method!r}.")
-    found: dict[str, Relevance] = {}
+    by_input: dict[str, dict[str, list[Relevance]]] = {}
     for term, blocks in zip(model.terms, model.block_spans, strict=True):
         for label, own in term.relevance(details.gamma[blocks], state.posterior.block_sds[0, blocks]).items():
-            found[f"{label} in {term.label}" if label in found else label] = own
+            by_input.setdefault(label, {}).setdefault(term.label, []).append(own)
+    found = {
+        f"{label} in {term}" if place else label: Relevance.joined(each)
+        for label, terms in by_input.items()
+        for place, (term, each) in enumerate(terms.items())
+    }
     table = pd.DataFrame.from_dict(found, orient="index", columns=["alpha", "gamma"]).rename_axis("input")
     table = table.assign(pruned=table["gamma"] < PRUNED).sort_values(["pruned", "alpha"], kind="stable")
     return table.assign(rank=np.arange(1, len(table) + 1))[["alpha", "gamma", "rank", "pruned"]]

@@ -133,7 +133,7 @@ class _Units:
         if isinstance(per, str) and per == "sd":
             self.default = "sd"
         elif isinstance(per, Mapping):
-            _check(per, linear)
+            check_per(per, [linear])
             self.chosen = per
         elif per is not None:
             raise SemiregError(f"per must be 'sd' or a dict such as {{'age': 10}}, not {per!r}.")
@@ -158,10 +158,23 @@ class _Units:
         return prod(sizes), words
 
 
-def _check(per: Mapping[str, Unit], linear: Linear) -> None:
+def _unit_keys(linear: Linear) -> list[str]:
     factors = [f for item in linear.products for f in item.factors if not f.levels and len(f.names) == 1]
-    known = dict.fromkeys([*linear.coefficients, *(factor.expression.label for factor in factors)])
-    for key, unit in per.items():
+    return [*linear.coefficients, *(factor.expression.label for factor in factors)]
+
+
+def per_of(per: Per, linear: Linear) -> Per:
+    """Without the keys that only other parts of the model have."""
+    return (
+        {key: unit for key, unit in per.items() if key in _unit_keys(linear)}
+        if isinstance(per, Mapping)
+        else per
+    )
+
+
+def check_per(per: Per, linears: list[Linear]) -> None:
+    known = dict.fromkeys(key for linear in linears for key in _unit_keys(linear))
+    for key, unit in per.items() if isinstance(per, Mapping) else ():
         if key not in known:
             raise SemiregError(f"per names {key!r}, which is no linear coefficient. {suggestion(key, known)}")
         if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):

@@ -13,7 +13,9 @@ from semireg.data.source import Data
 from semireg.data.table import Table
 from semireg.errors import SemiregError, suggestion
 from semireg.model.model import Model
+from semireg.model.parts import parts
 from semireg.model.state import FitState
+from semireg.results.by_part import PART, by_part
 from semireg.results.coefficients import is_pruned, limits, pruned
 from semireg.results.prediction import BATCH
 from semireg.results.report import Report
@@ -26,6 +28,10 @@ _LARGEST_EXPONENT = 700  # exp() of this is still finite
 
 
 def effects(state: FitState, data: Data, alpha: float) -> Report:
+    return by_part(state, lambda own: _effects(own, data, alpha), axis=1)
+
+
+def _effects(state: FitState, data: Data, alpha: float) -> Report:
     model, probabilities = state.model, [*limits(alpha), *_QUARTILES]
     table = read_new(model.variables, data)
     labels = [label for term in model.terms for label in term.contribution_labels]
@@ -61,7 +67,7 @@ def _contributions(model: Model, table: Table) -> Iterator[tuple[Columns, slice]
     if model.allowance:
         tabular = [(term, span) for term, span in model.placed_terms() if not term.image_columns]
         unread = sum(
-            model.allowance.unread_effect(term.columns(table).values, span) for term, span in tabular
+            term.columns(table).values @ model.allowance.unread_weights[span] for term, span in tabular
         )
     for term, span in model.placed_terms():
         for part in term.contributions(table):
@@ -80,6 +86,30 @@ def curve(
     as_ratio: bool = True,
 ) -> Report:
     """The effect of going from ``reference`` to each of ``values``: the family's ratio, or a difference."""
+    if each := parts(state):
+        # Where no part uses the column, the first one says so.
+        using = {
+            name: own for name, (own, _) in each.items() if any(column in t.inputs for t in own.model.terms)
+        }
+        found = {
+            name: curve(own, column, reference, values, at, alpha, as_ratio)
+            for name, own in (using or {"": next(iter(each.values())).state}).items()
+        }
+        joined = pd.concat([pd.DataFrame(own).assign(**{PART: name}) for name, own in found.items()])
+        joined.attrs = next(iter(found.values())).attrs
+        return Report.of(joined, state.model.modelled, notes=joined.attrs["notes"])
+    return _curve(state, column, reference, values, at, alpha, as_ratio)
+
+
+def _curve(
+    state: FitState,
+    column: str,
+    reference: float | None,
+    values: ArrayLike | None,
+    at: Mapping[str, object] | None,
+    alpha: float,
+    as_ratio: bool,
+) -> Report:
     ratio = state.model.family.ratio if as_ratio else None
     model, at = state.model, dict(at or {})
     variables = {variable.name: variable for variable in model.variables if variable.kind != "image"}
@@ -136,7 +166,7 @@ def _typical(variable: Variable) -> str | float:
 
 def tabular_design(model: Model, table: Table, column: str) -> tuple[Array, Array]:
     """The design, with zeros for the terms that do not use ``column``."""
-    rows, offset = np.zeros((table.size, model.layout.n_weights)), np.zeros(table.size)
+    rows, offset = np.zeros((table.size, model.layout.n_weights)), model.zero_offset(table.size)
     for term, span in model.placed_terms():
         if column in term.inputs:
             part = term.columns(table)

@@ -9,7 +9,8 @@ lazy from xarray import DataTree
 from semireg.errors import SemiregError
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
-from semireg.results.coefficients import all_draws, pruned
+from semireg.results.by_part import flat
+from semireg.results.coefficients import all_draws, names, pruned
 from semireg.results.prediction import link_draws, needs_rows
 from semireg.util.arrays import Array, chunks
 
@@ -30,12 +31,12 @@ def to_arviz(state: FitState, training: TrainingRows | None, log_likelihood: boo
     def shaped(values: Array) -> Array:
         return values[order].reshape(posterior.chains if details.sampler else CHAINS, -1, *values.shape[1:])
 
-    draws = all_draws(state).drop(columns=np.array(list(state.model.linear.coefficients))[pruned(state)])
+    draws = all_draws(state).drop(columns=list(map(flat, names(state)[pruned(state)])))
     named = [(str(name), values.to_numpy()) for name, values in draws.items() if np.ptp(values) > 0]
     named += [
         (term.label, posterior.draws[:, span])
         for term, span in state.model.placed_terms()
-        if term.blocks and term is not state.model.linear
+        if term.blocks and span.start >= state.model.layout.n_linear
     ]
     groups: dict[str, dict[str, Array]] = {"posterior": {}}
     for name, values in named:
@@ -66,4 +67,4 @@ def _pointwise(state: FitState, training: TrainingRows) -> Array:
     for rows in chunks(len(training.response), _ROWS_AT_ONCE):
         eta = link_draws(state, design[rows], None if codes is None else codes[rows])
         result[:, rows] = model.family.log_likelihood(training.response.column(rows), eta, aux).value.T
-    return result
+    return result * training.response.weights

@@ -25,7 +25,7 @@ from semireg.results import coefficients
 from semireg.results.effects import tabular_design
 from semireg.results.prediction import batches
 from semireg.results.report import Report
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
 
 REPRESENTATIVES, _FEWEST_REPRESENTATIVES = 128, 16
 STEP = 1e-4  # of central differences on the link scale
@@ -72,14 +72,20 @@ def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
     model, posterior, probabilities = state.model, state.posterior, coefficients.limits(alpha)
     table = read_new(model.variables, data)
     table = table.take(complete_rows(list(table.columns.items()), table.size))
-    changes = [change for variable in model.variables for change in _changes(model, variable, table)]
+    strata = model.strata.inputs if model.strata else ()  # each has its own baseline, and no effect
+    changes = [
+        change
+        for variable in model.variables
+        if variable.name not in strata
+        for change in _changes(model, variable, table)
+    ]
     if not changes:
         raise SemiregError("this model has no tabular predictor to change. For an image, see effects().")
     parts: list[list[_Effect]] = [[] for _ in changes]
     for _, part, design in batches(state, table):
         share = part.size / table.size
         for own, change in zip(parts, changes, strict=True):
-            found = _average(state, *_designs(model, change, part, design), share)
+            found = _average(state, *_designs(model, change, part, design), design.strata, share)
             own.append(_Effect(*(share * value for value in found)))
 
     blocks = []
@@ -96,7 +102,7 @@ def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
             block = np.column_stack([draws.mean(1), draws.std(1), quantiles(draws, probabilities)])
             if model.predicts_at_centre() or posterior.is_stretched:  # the tails would rule the moments
                 block[:, 0], block[:, 1] = at_mean, np.diff(quantiles(draws, _ONE_SD))[:, 0] / 2
-        classes = pd.Index(model.family.prediction_labels or [0], name="class")
+        classes = pd.Index(model.family.prediction_labels or [0], name="class", tupleize_cols=False)
         blocks.append(
             pd.DataFrame(block, classes, ["estimate", "se", "lower", "upper"]).assign(change=change.text)
         )
@@ -206,41 +212,60 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
     return values, np.stack([design.offset - step * drift, design.offset + step * drift]), 2 * step
 
 
-def _average(state: FitState, values: Array, offsets: Array, size: float, share: float) -> _Effect:
+def _average(
+    state: FitState, values: Array, offsets: Array, size: float, strata: Array | None, share: float
+) -> _Effect:
     """Over the rows of one batch, which are this ``share`` of all."""
     model, posterior = state.model, state.posterior
     typical_sds = posterior.typical_block_sds
 
-    def expected(eta: Array, parameters: Array, block_sds: Array = typical_sds) -> Array:
-        """(2, rows, draws) to (classes, 2, rows, draws)."""
-        found = model.mean(eta.reshape(-1, eta.shape[-1]), parameters, block_sds)
-        return found.reshape(-1, *eta.shape)
+    def expected(eta: Array, rows: Rows, parameters: Array, block_sds: Array = typical_sds) -> Array:
+        """(predictors, 2, rows, draws) to (classes, 2, rows, draws)."""
+        flat, codes = (
+            eta.reshape(len(eta), -1, eta.shape[-1]),
+            None if strata is None else np.tile(strata[rows], 2),
+        )
+        found = model.mean(
+            flat if model.family.multi_predictor else flat[0], parameters, block_sds, strata=codes
+        )
+        return found.reshape(-1, *eta.shape[1:])
+
+    def link(rows: Rows, parameters: Array) -> Array:
+        found = model.link(values[:, rows], parameters[:, model.layout.weights].T) + offsets[..., rows, None]
+        return found.reshape(-1, *found.shape[-3:])
 
     def effect(found: Array) -> Array:
         return (found[:, 1] - found[:, 0]).mean(1) / size
 
-    def expansion(values: Array, eta: Array) -> tuple[Array, Array]:
-        point, eta = posterior.mean[None], eta[..., None]
-        slopes = np.ones((1, *eta.shape))
-        if not model.family.link.is_linear:
-            slopes = (expected(eta + STEP, point) - expected(eta - STEP, point)) / (2 * STEP)
-        by_weight = (slopes[:, 1, :, 0] @ values[1] - slopes[:, 0, :, 0] @ values[0]) / (size * eta.shape[1])
+    def expansion(rows: Rows) -> tuple[Array, Array]:
+        eta, own = link(rows, point), values[:, rows]
+        by_weight = np.zeros(1)
+        for step, members in zip(
+            STEP * np.eye(len(eta))[..., None, None, None], model.membership, strict=True
+        ):
+            slopes = np.ones_like(eta)
+            if not is_linear:
+                slopes = (expected(eta + step, rows, point) - expected(eta - step, rows, point)) / (2 * STEP)
+            by_weight = by_weight + members * (slopes[:, 1, :, 0] @ own[1] - slopes[:, 0, :, 0] @ own[0])
         by_other = [
-            effect(expected(eta, point + move) - expected(eta, point - move)) / (2 * STEP)
+            effect(expected(eta, rows, point + move) - expected(eta, rows, point - move)) / (2 * STEP)
             for move in STEP * np.eye(point.size)[model.layout.scales]
         ]
-        return effect(expected(eta, point))[:, 0], np.hstack([by_weight, *by_other])
+        return effect(expected(eta, rows, point))[:, 0], np.hstack(
+            [by_weight / (size * own.shape[1]), *by_other]
+        )
 
-    eta = values @ posterior.mean[model.layout.weights] + offsets
-    at_mean, gradient = expansion(values, eta)
+    point, is_linear = posterior.mean[None], model.family.link.is_linear and not model.family.multi_predictor
+    offsets = np.moveaxis(offsets, 0, -2)
+    at_mean, gradient = expansion(slice(None))
     if posterior.is_frequentist or model.family.link.is_linear:
         return _Effect(at_mean, gradient, np.zeros(1))
+    eta = link(slice(None), point).sum((0, 3))
     rows = eta.shape[1]
     count = min(rows, max(int(REPRESENTATIVES * share), _FEWEST_REPRESENTATIVES))
     few = np.argsort(eta.sum(0))[((np.arange(count) + 0.5) * rows / count).astype(int)]
-    few_at_mean, few_gradient = expansion(values[:, few], eta[:, few])
-    drawn = values[:, few] @ posterior.draws[:, model.layout.weights].T + offsets[:, few, None]
-    exact = effect(expected(drawn, posterior.draws, posterior.block_sds))
+    few_at_mean, few_gradient = expansion(few)
+    exact = effect(expected(link(few, posterior.draws), few, posterior.draws, posterior.block_sds))
     return _Effect(
         at_mean,
         gradient,

@@ -1,6 +1,6 @@
 """Predictions and their intervals."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +10,7 @@ from semireg.data.schema import read_new
 from semireg.data.source import Data, Source
 from semireg.data.table import Table
 from semireg.errors import SemiregError, check_choice, check_flag
+from semireg.families.survival import TimeToEvent
 from semireg.inference.likelihood import TILE
 from semireg.inference.merging import distinct
 from semireg.inference.posterior import quantiles
@@ -26,6 +27,7 @@ from semireg.util.notices import warn
 BATCH = 32_768
 _BATCH_CELLS = 2**23
 _ROWS_FOR_MOMENTS, _ROWS_FOR_QUANTILES = 64, 8  # at a time, so that their draws stay in the processor's cache
+_WHICH, _OVER_TIME = ("mean", "linear"), ("risk", "survival", "rmst", "median")
 _STATISTICS = pd.Index(["mean", "lower", "upper"])
 
 type Predictions = pd.Series | pd.DataFrame
@@ -48,8 +50,19 @@ def predict(
     alpha: float,
     which: str,
     conditional: bool,
+    times: object = None,
 ) -> Predictions:
-    check_choice("which", which, ("mean", "linear"))
+    family = state.model.family
+    check_choice("which", which, _WHICH + _OVER_TIME * isinstance(family, TimeToEvent))
+    if which in ("linear", "median") and times is not None:
+        raise SemiregError(f"which={which!r} does not depend on time. Leave times= out.")
+    if which == "median" and isinstance(family, TimeToEvent):
+        edges = family.baseline.grid.edges
+        return _medians(
+            predict(state, training, data, interval, alpha, "survival", conditional, edges), edges
+        )
+    if which != "linear":
+        state = replace(state, model=state.model.at(times, "risk" if which == "mean" else which))
     check_flag("conditional", conditional)
     if not (isinstance(interval, bool | str) and interval in (True, False, "prediction")):
         raise SemiregError(f"interval must be True, False or 'prediction', not {interval!r}.")
@@ -63,7 +76,7 @@ def predict(
         raise SemiregError(
             "this model was saved without its groups' effects. Save it with save(path, groups=True)."
         )
-    labels = [] if request.linear else state.model.family.prediction_labels
+    labels = _labels(state, request)
     if data is None:
         training = needs_rows(training)
         codes = training.group_codes if conditional else None
@@ -77,9 +90,8 @@ def predict(
         data = Source(data).frame(names, [v.name for v in variables if v.kind == "image"])
     table = read_new(state.model.variables, data)
     codes = _group_codes(state, data) if conditional else None
-    classes = 1 if request.linear else state.model.family.prediction_size
     result, scores = (
-        np.full((table.size, 1 + len(request.probabilities), classes), np.nan),
+        np.full((table.size, 1 + len(request.probabilities), len(labels) or 1), np.nan),
         np.full(table.size, np.nan),
     )
     for rows, part, design in batches(state, table):
@@ -87,6 +99,23 @@ def predict(
         scores[rows] = novelty.scores(state, part, design)
     novelty.warn_if_unfamiliar(state, table, scores)
     return labelled(result, labels, table.index)
+
+
+def _labels(state: FitState, request: Request) -> list[Hashable]:
+    family = state.model.family
+    return family.parts * family.multi_predictor if request.linear else family.prediction_labels
+
+
+def _medians(survival: Predictions, times: Array) -> Predictions:
+    """Where each curve, and each limit of its band, falls to a half; NaN if not within follow-up."""
+    curves = survival.to_numpy().reshape(len(survival), survival.shape[1] // len(times), len(times))
+    hazards = -np.log(curves.clip(1e-300))  # linear between the times
+    after = (hazards >= np.log(2)).argmax(2)  # 0 if none is, since the first is 0
+    low, high = (np.take_along_axis(hazards, (after - back)[..., None], 2)[..., 0] for back in (1, 0))
+    share = np.divide(np.log(2) - low, high - low, out=np.full(after.shape, np.nan), where=after > 0)
+    return labelled(
+        (times[after - 1] + share * (times[after] - times[after - 1]))[..., None], [], survival.index
+    )
 
 
 def needs_rows(training: TrainingRows | None) -> TrainingRows:
@@ -110,7 +139,11 @@ def summarise(state: FitState, design: Design, codes: Array | None, request: Req
     if request.outcome:
         return _new_outcome(state, design, codes, request)
     averaged = bool(model.groupings) and not family.link.is_linear
-    if codes is not None or (not request.linear and (family.prediction_labels or averaged)):
+    if (
+        codes is not None
+        or family.multi_predictor
+        or (not request.linear and (family.prediction_labels or averaged))
+    ):
         return _through_draws(state, design, codes, request)
     if request.linear:
         design = _as_reported(state, design)
@@ -128,7 +161,9 @@ def _as_reported(state: FitState, design: Design) -> Design:
     if not state.model.family.intercept_absorbed_by:
         return design
     values = design.values.copy()
-    values[:, state.model.layout.linear] -= state.model.linear.absorbed_intercept
+    values[:, state.model.layout.linear] -= np.tile(
+        state.model.linear.absorbed_intercept, len(state.model.membership)
+    )
     return replace(design, values=values)
 
 
@@ -136,13 +171,15 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
     """For predictions that depend on more than each row's place on the link scale."""
     model, posterior = state.model, state.posterior
     codes = np.full((len(design.values), len(model.groupings)), -1) if codes is None else codes
-    first, kind = distinct(design.values, design.offset, design.disagreement, *codes.T) or (slice(None),) * 2
+    others = *np.atleast_2d(design.offset), *np.atleast_2d(design.disagreement), *codes.T
+    first, kind = (
+        distinct(design.values, *others, *([] if design.strata is None else [design.strata]))
+        or (slice(None),) * 2
+    )
     design, codes = design[first], codes[first]
     if request.linear:
         design = _as_reported(state, design)
-    result = np.empty(
-        (len(codes), 1 + len(request.probabilities), 1 if request.linear else model.family.prediction_size)
-    )
+    result = np.empty((len(codes), 1 + len(request.probabilities), len(_labels(state, request)) or 1))
     thinned, pattern = _thinned(state), (codes < 0) @ 2 ** np.arange(codes.shape[1])
     for alike in (np.flatnonzero(pattern == value) for value in np.unique(pattern)):
         new = codes[alike[0]] < 0
@@ -150,26 +187,38 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
         for rows in (alike[part] for part in chunks(len(alike), TILE // len(central.posterior.draws))):
             eta = link_draws(central, design[rows], codes[rows])
             if posterior.is_stretched and new.all():
-                eta = _scaled_about_mean(eta, posterior.unstretch(design.values[rows]))
-            result[rows, 0] = _expected(central, eta, new, request).mean(-1)
+                eta = _scaled_about_mean(eta, _by_predictor(state, posterior.unstretch, design[rows]))
+            result[rows, 0] = _expected(central, eta, new, design[rows].strata, request).mean(-1)
         for rows in (
             alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
         ):
             eta = link_draws(state, design[rows], codes[rows])
             if posterior.inverse_df is not None and new.all():  # the draws are normal, the interval is t's
-                wider = widening(posterior.degrees(design.values[rows]), request.probabilities[-1])
+                wider = widening(
+                    _by_predictor(state, posterior.degrees, design[rows]), request.probabilities[-1]
+                )
                 eta = _scaled_about_mean(eta, wider)
-            if design.disagreement[rows].any():
-                eta += np.outer(design.disagreement[rows], posterior.normal_scores[::-1])
-            result[rows, 1:] = quantiles(_expected(state, eta, new, request), request.probabilities).swapaxes(
-                1, 2
-            )
+            if (spread := design.disagreement[..., rows]).any():
+                # Each predictor gets the same scores in another order.
+                scores = np.array(
+                    [np.roll(posterior.normal_scores[::-1], k) for k in range(len(model.membership))]
+                )
+                eta += spread[..., None] * (scores[:, None] if model.family.multi_predictor else scores)
+            found = _expected(state, eta, new, design[rows].strata, request)
+            result[rows, 1:] = quantiles(found, request.probabilities).swapaxes(1, 2)
     return result[kind]
 
 
+def _by_predictor(state: FitState, of_rows: Callable[[Array], Array], design: Design) -> Array:
+    """A figure of each row's place on the link scale, shaped as the offset."""
+    if not state.model.family.multi_predictor:
+        return of_rows(design.values)
+    return np.array([of_rows(design.values * own) for own in state.model.membership])
+
+
 def _scaled_about_mean(draws: Array, factors: Array) -> Array:
-    centre = draws.mean(1, keepdims=True)
-    return centre + (draws - centre) * factors[:, None]
+    centre = draws.mean(-1, keepdims=True)
+    return centre + (draws - centre) * factors[..., None]
 
 
 def _thinned(state: FitState) -> FitState:
@@ -188,33 +237,40 @@ def _at_centre(state: FitState) -> FitState:
 
 
 def link_draws(state: FitState, design: Design, codes: Array | None) -> Array:
-    """The link scale, with the intercepts of the groups that ``codes`` knows: (rows, draws)."""
-    eta = design.values @ state.posterior.draws[:, state.model.layout.weights].T + design.offset[:, None]
-    if state.group_effects and codes is not None and (codes >= 0).any():
-        eta += state.group_effects.draws(state.posterior, codes)
+    """The link scale, with the intercepts of the groups that ``codes`` knows: (..., rows, draws)."""
+    model, effects = state.model, state.group_effects
+    eta = (
+        model.link(design.values, state.posterior.draws[:, model.layout.weights].T) + design.offset[..., None]
+    )
+    if effects and codes is not None and (codes >= 0).any():
+        for own, loadings in zip(
+            eta if model.family.multi_predictor else eta[None], model.group_loadings, strict=True
+        ):
+            own += loadings.max() * effects.draws(state.posterior, np.where(loadings > 0, codes, -1))
     return eta
 
 
-def _expected(state: FitState, eta: Array, new: Array, request: Request) -> Array:
+def _expected(state: FitState, eta: Array, new: Array, strata: Array | None, request: Request) -> Array:
     """The prediction under each draw, averaged over the ``new`` groupings: (rows, classes, draws)."""
     model, posterior = state.model, state.posterior
     if request.linear:
-        return eta[:, None]
-    return model.mean(eta, posterior.draws, posterior.block_sds, new).reshape(-1, *eta.shape).swapaxes(0, 1)
+        found = np.tensordot(model.family.to_parts, eta, 1) if model.family.multi_predictor else eta
+    else:
+        found = model.mean(eta, posterior.draws, posterior.block_sds, new, strata)
+    return found.reshape(-1, *eta.shape[-2:]).swapaxes(0, 1)
 
 
 def _new_outcome(state: FitState, design: Design, codes: Array | None, request: Request) -> Array:
     model, posterior = state.model, state.posterior
-    centre = design.offset + design.values @ posterior.mean[model.layout.weights]
-    variance = posterior.sd(design.values) ** 2
-    group_variances = (model.group_sds(posterior.draws, posterior.block_sds) ** 2).mean(1)
-    if codes is None:
-        variance += group_variances.sum()
-    else:
-        for rows in chunks(len(centre), _ROWS_FOR_MOMENTS):
+    centre = design.offset + model.link(design.values, posterior.mean[model.layout.weights])
+    variance = _by_predictor(state, posterior.sd, design) ** 2
+    if codes is not None:
+        for rows in chunks(len(codes), _ROWS_FOR_MOMENTS):
             eta = link_draws(state, design[rows], codes[rows])
-            centre[rows], variance[rows] = eta.mean(1), eta.var(1)
-        variance += (codes < 0) @ group_variances
+            centre[..., rows], variance[..., rows] = eta.mean(-1), eta.var(-1)
+    new = np.ones((len(design.values), len(model.groupings))) if codes is None else codes < 0
+    group_variances = (model.group_sds(posterior.draws, posterior.block_sds) ** 2).mean(1)
+    variance += (model.group_loadings**2 * group_variances @ new.T).reshape(variance.shape)
     sd = np.sqrt(variance + design.disagreement**2)
     aux, aux_variance = model.aux(np.stack([posterior.mean, posterior.covariance.diagonal()])).T
     bounds = [
@@ -240,7 +296,8 @@ def labelled(result: Array, labels: list[Hashable], index: pd.Index) -> Predicti
     """(rows, statistics, columns) as ``predict`` gives it. With no ``labels`` there is one column."""
     has_interval = result.shape[1] > 1
     if labels:
-        columns = pd.MultiIndex.from_product([_STATISTICS, labels]) if has_interval else labels
+        keys = [label if isinstance(label, tuple) else (label,) for label in labels]
+        columns = pd.Index([(name, *key) for name in _STATISTICS for key in keys] if has_interval else labels)
         return pd.DataFrame(result.reshape(len(index), len(columns)), index, columns)
     if has_interval:
         return pd.DataFrame(result[..., 0], index, _STATISTICS.copy(), copy=False)

@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 
 from semireg.errors import SemiregError, check_choice
+from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.results import coefficients
-from semireg.results.comparisons import Per, comparisons
+from semireg.results.by_part import by_part
+from semireg.results.comparisons import Per, check_per, comparisons, per_of
 from semireg.results.report import Report
 from semireg.util.arrays import Array
 
@@ -29,6 +31,11 @@ def ratios(state: FitState, name: str, alpha: float, per: Per, kind: str) -> Rep
 
 def linear_effects(state: FitState, alpha: float, per: Per, highest_density: bool = False) -> Report:
     """The family's ratios, or else differences. A coefficient that is pruned, or is no effect, has NaN."""
+    if each := parts(state).values():
+        check_per(per, [part.state.model.linear for part in each])
+        return by_part(
+            state, lambda own: linear_effects(own, alpha, per_of(per, own.model.linear), highest_density)
+        )
     model, compared = state.model, comparisons(state, per)
     # With 0 + site, each level's coefficient is a log odds, not a ratio.
     shown = ~model.linear.constant[list(model.linear.coefficients.values())]

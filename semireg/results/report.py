@@ -9,6 +9,7 @@ from typing import Any, Self
 import pandas as pd
 
 _WIDTH = 88
+_FEW_COLUMNS = 4  # which are all shown, however long the outcome's name
 # pandas would otherwise cut a unit short, or move it away from its numbers.
 _WHOLE_CELLS: dict[str, object] = {"display.max_colwidth": None}
 _WHOLE_ROWS = _WHOLE_CELLS | {"display.expand_frame_repr": False, "display.max_columns": None}
@@ -30,7 +31,7 @@ class Report(pd.DataFrame):
         cls,
         table: pd.DataFrame,
         modelled: str | None,
-        units: Mapping[str, str] | None = None,
+        units: Mapping[Any, str] | None = None,
         notes: Iterable[str] = (),
     ) -> Self:
         report = cls(table)
@@ -51,7 +52,9 @@ class Report(pd.DataFrame):
         return table
 
     def __repr__(self) -> str:
-        with pd.option_context(_WHOLE_ROWS if self.attrs.get("units") else _WHOLE_CELLS):
+        with pd.option_context(
+            _WHOLE_ROWS if self.attrs.get("units") or self.shape[1] <= _FEW_COLUMNS else _WHOLE_CELLS
+        ):
             text = repr(self.labelled())
         return "\n".join([text, *(textwrap.fill(note, _WIDTH) for note in self.attrs.get("notes", ()))])
 

@@ -1,14 +1,19 @@
 """How a coefficient beside an image depends on the confounding that the image's readers missed."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import pandas as pd
 
 from semireg.errors import SemiregError, check_choice
 from semireg.model.allowance import Allowance
+from semireg.model.parts import one_part, parts
 from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.comparisons import Per, comparisons
 from semireg.results.report import Report
+
+type Coefficient = str | tuple[Hashable, str]  # with its part, if the model has several
 
 _STEPS = 20
 _SHORTEST_RANGE, _LONGEST_RANGE = 2, 10  # of ``unread``; between these it reaches just past the tipping point
@@ -32,7 +37,13 @@ def adjustments(state: FitState, allowance: Allowance) -> pd.DataFrame:
     return found[~is_intercept & ~coefficients.pruned(state)]
 
 
-def sensitivity(state: FitState, name: str, per: Per | float, alpha: float) -> Report:
+def sensitivity(state: FitState, name: Coefficient, per: Per | float, alpha: float) -> Report:
+    if isinstance(name, tuple) and len(name) == 2:
+        state, name = one_part(state, name[0]), name[1]
+    elif each := list(parts(state)):
+        raise SemiregError(
+            f"this model has several parts, so name one with the coefficient, as in {(each[0], name)!r}."
+        )
     allowance, ratio = state.model.allowance, state.model.family.ratio
     if allowance is None:
         raise SemiregError(

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from semireg.data.rows import DROPPED_ROWS, counts
+from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.results import coefficients
+from semireg.results.by_part import flat
 from semireg.results.report import escape_html
 from semireg.results.sensitivity import adjustments
 lazy from semireg.results.text_table import TextTable
@@ -153,9 +155,12 @@ def _about(state: FitState) -> _Section:
     rows = f"{details.nobs:,} used, {details.total - details.nobs:,} dropped"
     rows += f" (missing: {counts(details.dropped)})" if details.dropped else ""
     rows += f"; imputed: {counts(details.imputed)}" if details.imputed else ""
+    rows += f"; they stand for {details.observations:,} observations" if details.observations else ""
+    sampled_by = model.weighting.column if model.weighting and model.weighting.sampled else None
+    rows += f"; sampling weights: {sampled_by}" if sampled_by else ""
     priors = details.priors
     if details.samples_scales and (
-        len(state.posterior.mean) > model.layout.n_weights or any(b.learnt for b in details.blocks)
+        len(state.posterior.mean) > model.layout.logs.start or any(b.learnt for b in details.blocks)
     ):
         priors += "; half-t(3) on SDs and other scales"
     found = [
@@ -165,13 +170,13 @@ def _about(state: FitState) -> _Section:
     ]
     lines = {
         "Formula": model.formula,
-        "Family": f"{model.family.name}, {model.family.link.name} link",
+        "Family": f"{model.family.variant_of or model.family.name}, {model.family.link.name} link",
         "Modelled": model.modelled,
         "Method": details.title,
         "Rows": rows,
         "Intervals": f"cluster-robust, by {details.clustered_by} ({details.clusters:,} clusters)"
         if details.clusters
-        else "",
+        else "robust" * bool(sampled_by),
         "Priors": priors,
         "Converged": "yes" if details.converged else "NO",
         "Diagnostics": ", ".join(found),
@@ -192,7 +197,9 @@ def _coefficients(state: FitState, bounds: list[float]) -> _Section:
     )
     rows = [
         [name, "pruned", "", "", ""] if off else [name, *map(_number, values)]
-        for name, values, off in zip(found.index, found.to_numpy(), coefficients.pruned(state), strict=True)
+        for name, values, off in zip(
+            map(flat, found.index), found.to_numpy(), coefficients.pruned(state), strict=True
+        )
     ]
     if df is not None:
         letter = "t" if df < np.inf or state.posterior.inverse_df is not None else "z"
@@ -217,12 +224,14 @@ def _scales(state: FitState, bounds: list[float]) -> _Section:
 
 def _image_adjustment(state: FitState) -> _Section:
     header = ["", "without image", "with image", "allowance", "its sd"]
-    if not (allowance := state.model.allowance):
-        return _Section(header, [])
     rows = []
-    for name, slope in adjustments(state, allowance).iterrows():
-        shift, sd = 0.0 - allowance.unread * slope["removed"], allowance.sd * abs(slope["removed"])
-        rows.append([str(name), *map(_number, [slope["without"], slope["with"], shift, sd])])
+    for prefix, own in (
+        {f"{name}: ": part.state for name, part in parts(state).items()} or {"": state}
+    ).items():
+        if allowance := own.model.allowance:
+            for name, slope in adjustments(own, allowance).iterrows():
+                shift, sd = 0.0 - allowance.unread * slope["removed"], allowance.sd * abs(slope["removed"])
+                rows.append([f"{prefix}{name}", *map(_number, [slope["without"], slope["with"], shift, sd])])
     return _Section(header, rows)
 
 

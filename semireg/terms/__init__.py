@@ -1,6 +1,17 @@
 """The kinds of term. Importing a term's module registers its learner."""
 
-from semireg.terms import cnn, intercepts, linear_learner, mlp, offset, smooth
+from semireg.terms import cnn, intercepts, linear_learner, mlp, offset, smooth, strata
 from semireg.terms.base import TERMS, Learner, Term
 
-__all__ = ["TERMS", "Learner", "Term", "cnn", "intercepts", "linear_learner", "mlp", "offset", "smooth"]
+__all__ = [
+    "TERMS",
+    "Learner",
+    "Term",
+    "cnn",
+    "intercepts",
+    "linear_learner",
+    "mlp",
+    "offset",
+    "smooth",
+    "strata",
+]

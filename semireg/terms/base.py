@@ -1,7 +1,7 @@
 """What every term offers: a ``Learner`` before fitting, and a ``Term`` after."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import ClassVar, NamedTuple, Self
@@ -37,6 +37,7 @@ class Columns:
     members: Array | None = None
     novelty: Array | None = None
     member_offsets: Array | float = 0.0  # (members, rows), where the members' offsets differ
+    strata: Array | None = None  # each row's, if the term has a baseline hazard for each
 
     def disagreement(self, weights: Array) -> Array:
         """The SD of the term's effect among its ensemble's members."""
@@ -58,6 +59,11 @@ class Relevance(NamedTuple):
 
     alpha: float
     gamma: float
+
+    @classmethod
+    def joined(cls, each: Sequence[Relevance]) -> Relevance:
+        """Over several linear predictors."""
+        return cls(min(one.alpha for one in each), max(one.gamma for one in each))
 
 
 class Term(Record):
@@ -81,6 +87,11 @@ class Term(Record):
 
     @abstractmethod
     def describe(self, gamma: Array) -> list[Description]: ...
+
+    @property
+    def bare(self) -> Term:
+        """The term itself, without what routes it to some of several linear predictors."""
+        return self
 
     @property
     def width(self) -> int:
@@ -192,11 +203,12 @@ class Learner(ABC):
     name: ClassVar[str]
     signature: ClassVar[Signature] = Signature()
     stage: ClassVar[Stage] = Stage.BASIS
+    serves_all_predictors: ClassVar[bool] = False  # whether it learns once for several linear predictors
 
     @classmethod
-    @abstractmethod
     def prepare(cls, formula: Formula, table: Table, family: Family) -> list[Self]:
         """Check the formula's terms of this kind against the training rows, quickly."""
+        raise NotImplementedError(f"{cls.__name__} stands for no term of a formula.")
 
     @property
     def products(self) -> list[tuple[Expression, ...]]:

@@ -14,9 +14,10 @@ import numpy as np
 
 from semireg.data.table import Table
 from semireg.errors import SemiregError
+from semireg.families.one_predictor import OnePredictor
 from semireg.formula.call import Call, Signature
 from semireg.formula.expression import Expression
-from semireg.inference.laplace import approximate
+from semireg.inference.laplace import approximate, row_information
 from semireg.inference.methods.base import Run
 from semireg.inference.regression import Regression
 from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Learner, Stage, Term
@@ -161,6 +162,7 @@ class CNNLearner(CallLearner):
     name = "cnn"
     signature = Signature(role="image")
     stage = Stage.IMAGE
+    serves_all_predictors = True
 
     label: str
     column: str
@@ -225,6 +227,12 @@ class _LoadedLearner(CNNLearner):
     def learn(self, context: FitContext) -> FitContext:
         regression, run = replace(context.regression, group=None), context.run
         mode, kept, device = self.options.last_layer, self.plan.members, torch_device(run.device)
+        if mode == "fixed" and (
+            regression.family.multi_predictor or isinstance(regression.family, OnePredictor)
+        ):
+            raise SemiregError(
+                f"last_layer='fixed' in {self.label} is for a model with one linear predictor."
+            )
         task = _task(regression, context, predict_covariates=mode == "held_out")
         members = train_members(
             self.plan, self.images, task, context.groups, run.seed, run.device, run.progress, run.n_jobs
@@ -258,22 +266,22 @@ class _LoadedLearner(CNNLearner):
 
 def _task(regression: Regression, context: FitContext, predict_covariates: bool) -> Task:
     """What the nets learn, starting from the fit without the image."""
-    weights, aux = np.split(approximate(regression, bayesian=True).mode, [regression.width])
-    covariates = _covariates(context, weights)
-    offset = regression.offset + regression.design @ weights
+    mode = approximate(regression, bayesian=True).mode
+    weights, aux = np.split(mode, [regression.width])
+    covariates, offset = _covariates(context, weights), np.atleast_2d(regression.link(mode))
     targets = covariates if predict_covariates else covariates[:, :0]
     family, response, unit = regression.family, regression.response, regression.effect_scale
-    information = unit**2 * float(family.curvature(response.column(), offset[:, None], aux[:, None]).mean())
+    information = unit**2 * np.atleast_2d(row_information(regression, mode)).sum(1) / response.count
     return Task(family, response, offset, covariates, targets, aux, unit, information)
 
 
 def _covariates(context: FitContext, weights: Array) -> Array:
     """The linear columns and the fitted curve of each smooth or tabular net, with mean 0 and SD 1."""
-    linear = len(context.linear_inputs)
-    columns = [context.regression.design[:, :linear]]
+    linear, first = len(context.linear_inputs), context.regression.membership[0]
+    columns = [context.regression.design[:, :linear][:, first[:linear]]]
     for (term, own), span in zip(context.learnt, spans(t.width for t, _ in context.learnt), strict=True):
         if term.width and span.start >= linear and not term.image_columns:
-            columns.append(own.offset + own.values @ weights[span])
+            columns.append(np.atleast_2d(own.offset).sum(0) + own.values @ weights[span])
     values = np.column_stack(columns)
     values = values[:, values.std(0) > _CONSTANT * np.abs(values).max(0)]
     return (values - values.mean(0)) / values.std(0)

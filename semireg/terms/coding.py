@@ -94,7 +94,7 @@ class Evaluated:
             raise SemiregError(
                 f"{self.label} is {found.names[0]!r} in every row used. Remove it from the formula."
             )
-        refuse_identifier(self.label, found.names, table.size, _MANY_LEVELS, _ROWS_A_LEVEL)
+        refuse_identifier(self.label, found.names, table.observations, _MANY_LEVELS, _ROWS_A_LEVEL)
         check_width(self.label, table.size, count)
         if "levels" not in self._options:
             return found.names

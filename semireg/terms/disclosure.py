@@ -32,13 +32,16 @@ def disclosures(factors: tuple[Expression, ...], table: Table) -> list[str]:
             levels.append(values)
         elif values.ndim == 1 and (usual := usual_value(values)) is not None:
             counted &= values != usual
+    sizes = np.ones(table.size) if table.counts is None else table.counts
     label = ":".join(factor.label for factor in factors)
     if not levels:
-        if 0 < (count := np.count_nonzero(counted)) < FEWEST_ROWS:
+        if 0 < (count := int(sizes[counted].sum())) < FEWEST_ROWS:
             found.append(f"{label} has one value in all but {count} of the rows")
         return found
     shape = [len(each.names) for each in levels]
-    counts = np.bincount(np.ravel_multi_index([each.codes for each in levels], shape)[counted])
+    counts = np.bincount(
+        np.ravel_multi_index([each.codes for each in levels], shape)[counted], sizes[counted]
+    )
     if len(rare := np.flatnonzero((counts > 0) & (counts < FEWEST_ROWS))):
         cells = zip(*np.unravel_index(rare, shape), strict=True)
         names = (

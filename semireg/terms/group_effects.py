@@ -28,7 +28,8 @@ class GroupEffects(Record, tag="group_effects"):
     """Each group's intercept. ``labels`` has a tuple for each grouping.
 
     An integrated intercept is normal with this ``mean`` and ``sd``, and moves by ``slope`` with the
-    posterior's parameters and then the other groupings' intercepts, which are in ``crossed_draws``.
+    posterior's parameters and then the other groupings' intercepts, which are in ``crossed_draws``. If no
+    grouping is integrated, the first three are empty.
     """
 
     labels: tuple[tuple[str, ...], ...]
@@ -38,8 +39,16 @@ class GroupEffects(Record, tag="group_effects"):
     crossed_mean: Array
     crossed_draws: Array
 
+    @property
+    def _integrated(self) -> int:
+        """How many groupings are."""
+        return int(len(self.mean) > 0)
+
     def validate(self) -> None:
-        first, crossed = len(self.labels[0]), sum(map(len, self.labels[1:]))
+        first, crossed = (
+            self._integrated * len(self.labels[0]),
+            sum(map(len, self.labels[self._integrated :])),
+        )
         require(has_shape(self.mean, first) and has_shape(self.sd, first), "groups")
         require(has_shape(self.slope, first, self.slope.shape[-1]), "groups")
         require(has_shape(self.crossed_mean, crossed), "groups")
@@ -55,14 +64,24 @@ class GroupEffects(Record, tag="group_effects"):
 
     def draws(self, posterior: Posterior, codes: Array) -> Array:
         """Draws of the sum of each row's known intercepts, (rows, draws)."""
+        starts, crossed = (
+            np.cumsum([0, *map(len, self.labels[self._integrated :])])[:-1],
+            codes[:, self._integrated :],
+        )
+        others = (self.crossed_draws.T[starts + crossed] * (crossed[..., None] >= 0)).sum(1)
+        if not self._integrated:
+            return others
         first, size = codes[:, 0], len(posterior.mean)
         slope = self.slope[first]
         centre = self.mean[first] - slope @ np.append(posterior.mean, self.crossed_mean)
         moved = slope[:, :size] @ posterior.draws.T + slope[:, size:] @ self.crossed_draws.T
         own = centre[:, None] + moved + np.outer(self.sd[first], posterior.normal_scores)
-        starts = np.cumsum([0, *map(len, self.labels[1:])])[:-1]
-        others = self.crossed_draws.T[starts + codes[:, 1:]] * (codes[:, 1:, None] >= 0)
-        return own * (first >= 0)[:, None] + others.sum(1)
+        return own * (first >= 0)[:, None] + others
+
+    def means(self, codes: Array) -> Array:
+        """The mean of each intercept that ``codes`` names, (rows, groupings). All must be known."""
+        starts = np.cumsum([0, *map(len, self.labels)])[:-1]
+        return np.append(self.mean, self.crossed_mean)[starts + codes]
 
     def spreads(self) -> Array:
         """The SD of each grouping's own intercepts. It is known well even with few groups."""

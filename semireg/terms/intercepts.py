@@ -37,19 +37,27 @@ class RandomIntercept(Term, tag="term.random_intercept"):
     """The columns that together name a group, and how many groups there were.
 
     The posterior has its SD but none of the intercepts, so it has no columns. The grouping with the most
-    groups ``is_largest``.
+    groups ``is_largest``. With several linear predictors, each ``predictor`` has intercepts of its own, which
+    are reported under the name ``where`` and ``unit`` times as large as they are on that predictor.
     """
 
     group_columns: tuple[str, ...]
     count: int
     is_largest: bool
+    predictor: int = 0
+    where: str = ""
+    unit: float = 1.0
 
     def validate(self) -> None:
-        require(self.group_columns and self.count > 1 and not self.blocks, "groups")
+        require(self.group_columns and self.count > 1 and not self.blocks and self.unit > 0, "groups")
 
     @property
     def name(self) -> str:
         return ":".join(self.group_columns)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} in {self.where}" if self.where else self.name
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -71,7 +79,8 @@ class RandomIntercept(Term, tag="term.random_intercept"):
             if self.is_largest
             else "their SD and each intercept"
         )
-        return [Description(self.label, "random intercept", f"{self.count:,} groups; {how}")]
+        where = f"in {self.where}: " if self.where else ""
+        return [Description(self.label, "random intercept", f"{where}{self.count:,} groups; {how}")]
 
 
 @TERMS.register
@@ -95,7 +104,7 @@ class InterceptsLearner(Learner):
             for i, (columns, levels) in enumerate(found)
         )
         for i, grouping in enumerate(groupings):
-            if not 2 <= grouping.count < table.size:
+            if not 2 <= grouping.count < table.observations:
                 raise SemiregError(
                     f"{grouping.label} has {grouping.count:,} group(s) in {table.size:,} rows. "
                     "A random intercept needs several groups, and some with more than one row."
@@ -114,14 +123,41 @@ class InterceptsLearner(Learner):
         check_width("the random intercepts", table.size, crossed)
         return [cls(groupings, tuple(levels for _, levels in found))]
 
+    @classmethod
+    def routed(cls, each: list[tuple[InterceptsLearner, Array]], family: Family) -> Self:
+        """For several predictors, from each formula's learner and its parts. None is integrated out."""
+        units = np.ones(len(family.predictors)) if not family.own_formulas else family.to_parts.diagonal()
+        found = [
+            (
+                replace(
+                    term, is_largest=False, predictor=k, where=family.predictors[k], unit=float(units[k])
+                ),
+                levels,
+            )
+            for learner, parts in each
+            for term, levels in zip(learner.terms, learner.levels, strict=True)
+            for k in np.flatnonzero(parts).tolist()
+        ]
+        found.sort(key=lambda pair: -pair[0].count)
+        if (count := sum(term.count for term, _ in found)) > MAX_CROSSED:
+            raise SemiregError(
+                f"a model with several linear predictors may have {MAX_CROSSED} random intercepts in all, "
+                f"and this one needs {count:,}. Pass groups={found[0][0].name!r} instead."
+            )
+        return cls(tuple(term for term, _ in found), tuple(levels for _, levels in found))
+
+    @property
+    def finest(self) -> Array | None:
+        return self.levels[0].codes if self.levels else None
+
     @property
     def integrated(self) -> Array | None:
-        return self.levels[0].codes if self.levels else None
+        return self.finest if self.terms and self.terms[0].is_largest else None
 
     def for_splits(self) -> Array | None:
         """The coarsest grouping that still has enough groups to split by."""
         enough = [levels for levels in self.levels if len(levels.names) >= _ENOUGH_TO_SPLIT]
-        return enough[-1].codes if enough else self.integrated
+        return enough[-1].codes if enough else self.finest
 
     @property
     def codes(self) -> Array | None:
@@ -134,14 +170,16 @@ class InterceptsLearner(Learner):
         The intercept's uncertainty then grows with that SD, and only as a block is this funnel straightened.
         """
         regression = context.regression
-        few = np.clip(context.table.size // _ROWS_A_GROUP, _ALWAYS_FEW, _NEVER_FEW)
+        few = np.clip(context.table.observations // _ROWS_A_GROUP, _ALWAYS_FEW, _NEVER_FEW)
         if context.method.samples_scales and self.terms[0].count <= few:
             regression = replace(regression, group=None)
         for term, levels in zip(self.terms, self.levels, strict=True):
             if regression.group is None or not term.is_largest:
-                scale = SCALE_PRIOR * regression.effect_scale
-                block = Block(term.name, term.count, scale, learnt=True, is_grouping=True)
-                regression = regression.extend(np.eye(term.count)[levels.codes], 0.0, (block,))
+                scale = SCALE_PRIOR * regression.effect_scale * term.unit
+                block = Block(
+                    term.name, term.count, scale, learnt=True, predictor=term.predictor, is_grouping=True
+                )
+                regression = regression.extend(np.eye(term.count)[levels.codes] / term.unit, 0.0, (block,))
             context = context.add(term, term.columns(context.table), regression)
         return context
 
@@ -149,8 +187,13 @@ class InterceptsLearner(Learner):
         """Take everything about single groups out of the posterior, since it is saved only on request."""
         if not self.terms:
             return posterior, None
-        width, crossed = laplace.regression.width, sum(grouping.count for grouping in self.terms[1:])
-        if isinstance(laplace.likelihood, GroupedLikelihood):
+        width, crossed = (
+            laplace.regression.width,
+            sum(grouping.count for grouping in self.terms if not grouping.is_largest),
+        )
+        if not self.terms[0].is_largest:
+            mean, sd, slope = np.empty(0), np.empty(0), np.empty((0, len(posterior.mean)))
+        elif isinstance(laplace.likelihood, GroupedLikelihood):
             mean, sd, slope = laplace.likelihood.intercepts(posterior.mean)
         else:
             count = self.terms[0].count

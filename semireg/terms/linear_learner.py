@@ -43,7 +43,7 @@ class LinearLearner(Learner):
         products, names, design = _code(terms, table, needs_constant=centred)
         if not products:
             raise SemiregError("the formula has no coefficient to estimate. Add a term or the intercept.")
-        return [cls(_standardise(products, names, design, family), design)]
+        return [cls(_standardise(products, names, design, family, table), design)]
 
     @property
     def products(self) -> list[tuple[Expression, ...]]:
@@ -79,22 +79,25 @@ def _code(
         raise SemiregError(
             f"two coefficients would be named {max(names, key=names.count)!r}. Rename the column."
         )
-    if width >= table.size:
+    if width >= table.observations or width > table.size:
         raise SemiregError(
             f"the formula has {width} coefficients, but only {table.size} rows are used. Drop terms."
         )
     return products, names, raw_columns(products, table, lambda f: evaluated[f.expression.label].values)
 
 
-def _standardise(products: tuple[Product, ...], names: list[str], design: Array, family: Family) -> Linear:
+def _standardise(
+    products: tuple[Product, ...], names: list[str], design: Array, family: Family, table: Table
+) -> Linear:
     """Turn ``design`` into the internal columns, in place.
 
     A column is centred, freed of the lower terms in its own variables (``age:sex`` of ``age`` and ``sex``)
     and scaled to SD 1, or to a range of 1 if it only tells categories apart.
     """
-    rows, width = design.shape
+    width, weights = design.shape[1], table.weights
+    root = np.ones((1, 1)) if weights is None else np.sqrt(weights / weights.mean())[:, None]
     owners, constant = column_owners(products), constant_columns(products)
-    means, low, high = design.mean(0), design.min(0), design.max(0)
+    means, low, high = table.average(design), design.min(0), design.max(0)
     if not np.maximum(-low, high).max(initial=0) < _LARGEST:
         raise SemiregError("an interaction in the formula is too large to compute. Rescale its columns.")
     unvarying = high - low <= _ROUNDING * np.maximum(-low, high)
@@ -107,7 +110,7 @@ def _standardise(products: tuple[Product, ...], names: list[str], design: Array,
         )
     shift = np.where(constant | ~constant.any(), 0.0, means)
     design -= shift
-    size = np.sqrt(np.einsum("ij,ij->j", design, design) / rows)
+    size = _root_mean_squares(design if weights is None else design * root)
     spread = np.sqrt((size**2 - (means - shift) ** 2).clip(0))
     inputs, scaling = [owner.inputs for owner in owners], np.eye(width)
     for j in np.flatnonzero(~constant):
@@ -117,11 +120,11 @@ def _standardise(products: tuple[Product, ...], names: list[str], design: Array,
         scale, column = size[j], design[:, j]
         if lower:
             basis = design[:, lower] - (constant[lower] * means[lower])
-            fit = np.linalg.lstsq(basis, column)[0]
+            fit = np.linalg.lstsq(basis * root, column * root[:, 0])[0]
             column -= basis @ fit
             scaling[:, j] -= scaling[:, lower] @ fit
             scaling[constant, j] += (constant[lower] * means[lower]) @ fit
-            if (scale := np.sqrt(column @ column / rows)) < _DEPENDENT * size[j]:
+            if (scale := np.sqrt(table.average(column**2))) < _DEPENDENT * size[j]:
                 raise _collinear(
                     [names[i] for i, weight in zip(lower, fit, strict=True) if abs(weight) > 1e-6 * size[j]]
                     + [names[j]]
@@ -136,6 +139,10 @@ def _standardise(products: tuple[Product, ...], names: list[str], design: Array,
     return Linear(
         LinearLearner.name, (), products, shift, scaling, means, spread, family.intercept_absorbed_by
     )
+
+
+def _root_mean_squares(columns: Array) -> Array:
+    return np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
 
 
 def _two_valued(column: Array) -> bool:

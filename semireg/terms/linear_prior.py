@@ -1,8 +1,9 @@
 """Priors on the linear coefficients."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
@@ -61,14 +62,33 @@ def linear_regression(
     base: Regression, linear: Linear, design: Array, prior: object, default: DefaultPrior
 ) -> Regression:
     """The regression on the linear terms, given one that holds only the outcome and the offsets."""
-    stated, family, response, offset = _stated_priors(prior, linear), base.family, base.response, base.offset
+    family, response, offset = base.family, base.response, base.offset
+    unit, intercept = family.effect_scale(response, offset), family.null_intercept(response, offset)
+    found = linear_prior(linear, prior, default, unit, intercept, family.ard_intercept(response, offset))
+    return Regression(
+        family, response, design, offset, found.blocks, found.map, found.mean, found.start, unit
+    )
+
+
+class LinearPrior(NamedTuple):
+    """As in ``Regression``."""
+
+    blocks: tuple[Block, ...]
+    map: Array
+    mean: Array
+    start: Array
+
+
+def linear_prior(
+    linear: Linear, prior: object, default: DefaultPrior, unit: float, intercept: float, ard_intercept: float
+) -> LinearPrior:
+    stated = _stated_priors(prior, linear)
     if stated and default is DefaultPrior.FLAT:
         raise SemiregError("method='mle' uses no prior. Leave prior= out, or choose a Bayesian method.")
-    unit, intercept = family.effect_scale(response, offset), family.null_intercept(response, offset)
     # With no constant, the slopes must be able to reach the outcome's level by themselves.
     slope_sd = SLOPE_SD * (unit if linear.constant.any() else float(np.hypot(unit, intercept)))
     start = linear.constant * intercept
-    prior_map, prior_mean, blocks = np.eye(design.shape[1]), start.copy(), []
+    prior_map, prior_mean, blocks = np.eye(len(start)), start.copy(), []
     for label, columns in linear.columns_by_term.items():
         is_constant, has_stated = linear.constant[columns[0]], any(linear.names[j] in stated for j in columns)
         scale = CONSTANT_SD * unit if is_constant else slope_sd
@@ -78,7 +98,7 @@ def linear_regression(
             floor = _LEAST_CONSTANT_SD * unit if is_constant else 0.0
             blocks.append(Block(label, len(columns), scale, learnt=True, floor=floor))
             if is_constant:
-                prior_mean[columns] = family.ard_intercept(response, offset)
+                prior_mean[columns] = ard_intercept
             continue
         elif not has_stated and _is_against_reference(linear, columns):
             # Independent priors on many contrasts would together pin the reference level to the others' mean.
@@ -88,11 +108,16 @@ def linear_regression(
             if normal := stated.get(linear.names[j]):
                 prior_map[j], prior_mean[j] = linear.to_user[j], normal.mean
             blocks.append(Block(linear.names[j], 1, float(normal.sd if normal else scale)))
-    return Regression(family, response, design, offset, tuple(blocks), prior_map, prior_mean, start, unit)
+    return LinearPrior(tuple(blocks), prior_map, prior_mean, start)
 
 
-def linear_columns(linear: Linear, prior: object) -> LinearColumns:
-    """What ``adapt_prior`` needs to know of the columns."""
+def linear_columns(linears: Sequence[Linear], prior: object) -> LinearColumns:
+    """What ``adapt_prior`` needs to know of the columns, given each predictor's linear terms."""
+    each = [astuple(_columns_of(linear, prior)) for linear in linears]
+    return LinearColumns(*map(np.concatenate, zip(*each, strict=True)))
+
+
+def _columns_of(linear: Linear, prior: object) -> LinearColumns:
     stated = _stated_priors(prior, linear)
     numbers = {label: number for number, label in enumerate(linear.columns_by_term)}
     categorical = np.array([owner.is_categorical for owner in linear.owners])
@@ -129,8 +154,9 @@ def describe_priors(regression: Regression, linear: Linear, prior: object, defau
             text = (
                 f"N(0, {regression.blocks[slopes[0]].scale:.3g}) on effects between two categories or per SD"
             )
-            parts.append(text if regression.family.least_squares else f"{text} {_ADAPTED}")
+            parts.append(f"{text} {_ADAPTED}" if regression.family.adapts_prior else text)
         if constants := [j for j in rest if linear.constant[j]]:
             mean, sd = regression.start[constants[0]], regression.blocks[constants[0]].scale
-            parts.append(f"N({mean:.3g}, {sd:.3g}) on the centred intercept")
+            centre = "its part's level" if regression.family.multi_predictor else f"{mean:.3g}"
+            parts.append(f"N({centre}, {sd:.3g}) on the centred intercept")
     return "; ".join(parts) or "none needed"

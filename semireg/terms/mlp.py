@@ -124,7 +124,7 @@ class MLPLearner(CallLearner):
         arguments = {argument.label: argument for argument in call.arguments}.values()
         factors = [Evaluated(Factor(argument), table) for argument in arguments]
         for factor in factors:
-            refuse_identifier(factor.label, factor.levels, table.size, _MANY_LEVELS, _ROWS_A_LEVEL)
+            refuse_identifier(factor.label, factor.levels, table.observations, _MANY_LEVELS, _ROWS_A_LEVEL)
         coded = tuple(factor.coded(reduced=len(factor.levels) == 2) for factor in factors)
         check_width(call.label, table.size, (sum(len(factor.names) for factor in coded) + 2) * hidden)
         raw = Inputs(coded, np.zeros(1), np.ones(1))
@@ -133,8 +133,9 @@ class MLPLearner(CallLearner):
         for factor, extent in zip(factors, np.add.reduceat(np.ptp(values, axis=0), starts), strict=True):
             if extent < 1e-150:
                 raise SemiregError(f"{factor.label} in {call.label} is constant in the rows used. Remove it.")
-        spread = np.repeat(np.sqrt(np.add.reduceat(values.var(0), starts)), raw.sizes)
-        return cls(call.label, replace(raw, means=values.mean(0), spread=spread), int(hidden))
+        means = table.average(values)
+        spread = np.repeat(np.sqrt(np.add.reduceat(table.average((values - means) ** 2), starts)), raw.sizes)
+        return cls(call.label, replace(raw, means=means, spread=spread), int(hidden))
 
     @property
     def products(self) -> list[tuple[Expression, ...]]:

@@ -126,10 +126,11 @@ class SmoothLearner(CallLearner):
                 f"beside {self.label}, the linear term in {self.expression.label} would describe "
                 f"one level of {self.by.expression.label} only. Drop it: each curve has its own slope."
             )
+        counts = context.regression.response.weights
         trend = has_slope and not lines[:, 1].any()
         # Weighted as the likelihood weights rows, the slope beside the smooth stays that of a plain line.
-        weights = row_information(context.regression) if trend else np.ones(table.size)
-        line, penalised = self._bases(values, weights)
+        weights = row_information(context.regression) if trend else counts
+        line, penalised = self._bases(values, counts, weights)
         size = 1.0 if self.by is None or self.by.levels else float(np.sqrt(np.mean(masks**2)))
         # The line on the warped scale is unpenalised too, and always new.
         lines = np.pad(lines, ((0, 0), (0, line.shape[1] - 2)), constant_values=True)
@@ -160,14 +161,14 @@ class SmoothLearner(CallLearner):
         )
         return context.add(term, term.columns(table))
 
-    def _bases(self, values: Array, weights: Array) -> tuple[Array, Array]:
+    def _bases(self, values: Array, counts: Array, weights: Array) -> tuple[Array, Array]:
         """The unpenalised and the penalised columns. Each has its spline's heights, and then its line's rise.
 
         The unpenalised are a constant, the line and, with a warp, the line on that scale. All but the first
         two are centred and free of a trend. The penalised have the identity as penalty, and total variance 1.
         """
         place, distinct = pd.factorize(values)
-        shares, weights = np.bincount(place) / len(values), np.bincount(place, weights)
+        shares, weights = np.bincount(place, counts) / counts.sum(), np.bincount(place, weights)
         x, knots = _unit_interval(distinct, self.knots), _warped(self.knots, self.warp)
         t, at_knots = _unit_interval(_warped(distinct, self.warp), knots), _unit_interval(knots, knots)
         spread = np.sqrt(shares @ (x - shares @ x) ** 2)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import scipy.special
 from numpy.typing import NDArray
+from scipy.sparse import csc_array
 lazy import torch
 
 from semireg.errors import SemiregError
@@ -35,6 +36,19 @@ def to_numpy(x: Tensor) -> Array:
 def like(x: Array, other: Tensor) -> Tensor:
     """``x`` in the library, and on the device, of ``other``."""
     return x if isinstance(other, np.ndarray) else torch.tensor(x, device=other.device)
+
+
+def as_indices(x: Tensor) -> Tensor:
+    return x.astype(np.intp, copy=False) if isinstance(x, np.ndarray) else x.long()
+
+
+def sums_by(codes: Tensor, count: int, values: Tensor) -> Tensor:
+    """The sums of ``values``, (rows, columns), by each row's code: (count, columns)."""
+    if not isinstance(values, np.ndarray):  # a product, since a GPU's scattered sums differ from run to run
+        return (torch.arange(count, device=codes.device)[:, None] == codes).to(values.dtype) @ values
+    if values.shape[1] == 1:
+        return np.bincount(codes, values[:, 0], count)[:, None]
+    return csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (count, len(codes))) @ values
 
 
 def chunks(size: int, step: int) -> list[slice]:

@@ -14,7 +14,6 @@ class Registry[T: Named](dict[str, type[T]]):
 
     def __init__(self, what: str) -> None:
         self.what = what
-        self.aliases: dict[str, str] = {}  # other names that users know a class by
 
     def register(self, cls: type[T]) -> type[T]:
         """A class decorator."""
@@ -24,5 +23,5 @@ class Registry[T: Named](dict[str, type[T]]):
     def choose(self, choice: str | type[T]) -> type[T]:
         """The class of this name. A class that is registered stands for itself."""
         name = choice.name if isinstance(choice, type) and choice in self.values() else choice
-        check_choice(self.what, name, [*self, *self.aliases])
-        return self[self.aliases.get(str(name), str(name))]
+        check_choice(self.what, name, self)
+        return self[str(name)]

@@ -20,11 +20,12 @@ from semireg.util.arrays import Array
 
 @dataclass(frozen=True)
 class Candidates:
-    """``kept`` are the offsets and random intercepts, which every model has."""
+    """``kept`` are the offsets, strata and random intercepts, which every model has, as it has ``others``."""
 
     outcome: Expression
     inputs: dict[str, Expression]
     kept: tuple[Call, ...]
+    others: dict[str, Formula]
 
     @classmethod
     def read(cls, formula: Formula) -> Candidates:
@@ -47,7 +48,9 @@ class Candidates:
         if not found:
             raise SemiregError("the formula names no candidate. Write 'y ~ a + b + c' or 'y ~ .'.")
         kept = tuple(call for call in formula.calls if not call.signature.has_effect)
-        return cls(formula.outcome, {expression.label: expression for expression in found}, kept)
+        return cls(
+            formula.outcome, {expression.label: expression for expression in found}, kept, formula.others
+        )
 
     def formula(self, names: Sequence[str], hidden: int) -> Formula:
         """A network on these inputs, or with no hidden units the perceptron."""
@@ -60,7 +63,9 @@ class Candidates:
                 (),
             )
         text = f"{_typed(self.outcome)} ~ {' + '.join([*terms, *(call.label for call in self.kept)])}"
-        return Formula(text, self.outcome, ((), *((Factor(expression),) for expression in inputs)), calls)
+        return Formula(
+            text, self.outcome, ((), *((Factor(expression),) for expression in inputs)), calls, self.others
+        )
 
     def bases(self, table: Table) -> dict[str, Array]:
         """For each input, orthonormal columns for its levels, or for a cubic in its ranks."""
@@ -98,8 +103,13 @@ class Candidates:
 
 
 def association(basis: Array, residuals: Array) -> float:
-    """Roughly a z score for what the input could still explain, comparable across degrees of freedom."""
-    square, df = ((residuals @ basis) ** 2).sum() / (residuals.var() or 1.0), basis.shape[1]
+    """Roughly a z score for what the input could still explain, comparable across degrees of freedom.
+
+    ``residuals`` is (rows,), or has a row for each linear predictor.
+    """
+    residuals = np.atleast_2d(residuals)
+    variances = np.where(residuals.var(1) > 0, residuals.var(1), 1.0)
+    square, df = ((residuals @ basis) ** 2).sum(1) @ (1 / variances), basis.shape[1] * len(residuals)
     return float((np.cbrt(square / df) - 1 + 2 / (9 * df)) * np.sqrt(4.5 * df))
 
 

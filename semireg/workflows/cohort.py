@@ -15,16 +15,18 @@ from semireg.data.rows import MISSING, dropped_rows
 from semireg.data.schema import read_columns, read_new
 from semireg.data.source import Source
 from semireg.data.table import Levels, Values
+from semireg.data.weights import Weighting, copies
 from semireg.errors import SemiregError, check_choice, check_count, suggestion
 from semireg.evaluation import cut_offs
 from semireg.evaluation.held_out import Fold, score_rows
+from semireg.evaluation.reading import at_horizon
 from semireg.families import FAMILIES, Family
 from semireg.families.response import Response
 from semireg.fitted import Fit
 from semireg.formula.parser import Formula
 from semireg.inference.methods.base import Run
 from semireg.model.cross_fitting import MOST_RANKED
-from semireg.model.problem import Problem, read_problem, read_sample
+from semireg.model.problem import Problem, Reading, read_problem, read_sample
 from semireg.model.training_rows import tabular_digests
 from semireg.results.prediction import needs_rows
 from semireg.util.arrays import Array, Rows
@@ -37,6 +39,7 @@ class Cohort:
     """``frame`` has the rows used, with each column's kind settled and nothing imputed.
 
     ``used`` gives their places in the caller's ``index``. No split may separate rows of one ``groups`` code.
+    A row with a frequency weight is there once for each observation, so that splits can part them.
     """
 
     frame: pd.DataFrame
@@ -55,7 +58,9 @@ class Cohort:
     def fit(self, formula: Formula, rows: Rows = slice(None), **changes: Any) -> Fit:
         return api.fit(formula, self.frame.iloc[rows], **self.options | changes)
 
-    def test(self, formula: Formula, test: Array, sensitivity: float | None = None) -> Fold:
+    def test(
+        self, formula: Formula, test: Array, sensitivity: float | None = None, horizon: float | None = None
+    ) -> Fold:
         """Fit to all rows but those at the places ``test``, and predict those."""
         train = np.delete(np.arange(len(self.response)), test)
         try:
@@ -63,13 +68,19 @@ class Cohort:
                 fit = self.fit(formula, train)
                 state, training = fit._state, needs_rows(fit._training)
                 table = read_new(state.model.variables, self.frame.iloc[test])
-                rows = score_rows(state, table, self.response[test])
+                response = state.model.read_outcome(self.frame.iloc[test])[1]  # as this fit codes it
+                assert response is not None
+                rows = score_rows(
+                    at_horizon(state, horizon), table, response.weighted(self.response.weights[test])
+                )
                 if sensitivity is not None:
                     rows = rows.cut(cut_offs.on_training_rows(state, training, sensitivity))
         except SemiregError as error:
             raise SemiregError(f"in a split with {len(train):,} training rows, {error}") from error
         link, weights = np.full(len(self.response), np.nan), state.posterior.mean[state.model.layout.weights]
-        link[train] = training.design.offset + training.design.values @ weights
+        link[train] = np.atleast_2d(
+            training.design.offset + state.model.link(training.design.values, weights)
+        )[0]
         patterns = None if training.image_digests else tabular_digests(state.model.variables, table)
         return Fold(rows, link[:: 1 + len(link) // MOST_RANKED].copy(), patterns)
 
@@ -79,20 +90,35 @@ def read_cohort(
 ) -> tuple[Cohort, Problem]:
     """Also returns the problem that a fit to all the rows would have."""
     options: dict[str, Any] = _fit_options(given) | {"groups": groups, "progress": False, "n_jobs": 1}
-    problem = read_problem(formula, source, options["family"], options["event"], groups, options["missing"])
+    weighting = Weighting.of(options["weights"], options["sampling_weights"])
+    reading = Reading(
+        options["family"], options["event"], options["reference"], groups, options["missing"], weighting
+    )
+    options["method"].check(reading.kind(formula))
+    problem = read_problem(formula, source, reading)
+    if options["family"] is not None:
+        options["family"] = FAMILIES.choose(options["family"])  # a worker then imports its module
     sample, table = problem.sample, problem.sample.table
     if problem.outcome.source != formula.outcome.source:
         raise SemiregError(
             f"the outcome {formula.outcome.label} depends on all rows, so each split would model a different "
             "one. Compute it as a column first."
         )
-    roles = dict.fromkeys(table.columns, "group") | formula.outcome.outcome_roles
+    roles = (
+        dict.fromkeys(table.columns, "group")
+        | ({weighting.column: "value"} if weighting else {})
+        | formula.outcome.outcome_roles
+    )
     whole = read_columns(source, roles | formula.roles())
     frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
-    used = read_sample(formula, Source(frame), groups, options["missing"]).table.index.to_numpy()
+    used = read_sample(formula, Source(frame), reading).table.index.to_numpy()
     if sample.dropped:
         dropped_rows(table.size, sample.total, sample.dropped).warn()
     frame = frame.iloc[used].set_axis(table.index)
+    if problem.copies is not None:
+        each, options["weights"] = copies(problem.copies), None
+        frame, used = frame.iloc[each], used[each]
+        problem = read_problem(formula, Source(frame), replace(reading, weighting=None))
     return Cohort(
         frame, used, whole.index, problem.family, problem.response, problem.split_groups, options
     ), problem
@@ -119,11 +145,9 @@ def _fit_options(given: Mapping[str, object]) -> dict[str, Any]:
     for name in given.keys() - options.keys():
         raise SemiregError(f"there is no option {name!r}. {suggestion(name, options)}")
     options |= given
-    options["family"] = FAMILIES.choose(options["family"])
     check_choice("missing", options["missing"], MISSING)
     check_count("seed", options["seed"], 0, 2**32 - 1)
     options["method"] = api.resolve_method(options["method"])
-    options["method"].check(options["family"])
     return options
 
 

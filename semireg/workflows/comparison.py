@@ -19,6 +19,7 @@ def compare(
     threshold: float | Mapping[str, float] | None = None,
     alpha: float = 0.05,
     seed: int = 0,
+    horizon: float | None = None,
 ) -> Report:
     """Score models of one outcome on the rows that all of them can predict.
 
@@ -36,6 +37,7 @@ def compare(
         threshold: One cut-off, or a dict with each model's.
         alpha: One minus the intervals' level.
         seed: For the resampling.
+        horizon: For survival, as in ``Fit.evaluate``.
     """
     if not (isinstance(fits, Mapping) and fits and all(isinstance(fit, Fit) for fit in fits.values())):
         raise SemiregError("compare() takes a dict of fits by name, such as {'age': fit1, 'image': fit2}.")
@@ -45,7 +47,7 @@ def compare(
         if name not in cuts:
             raise SemiregError(f"threshold= has no cut-off for {name!r}. Give one for each model.")
         cut_offs.check(fit._state.model.family, "threshold", cuts[name])
-    found, codes, notes = reading.read(list(fits.values()), data, groups, jackknife=True)
+    found, codes, notes = reading.read(list(fits.values()), data, groups, jackknife=True, horizon=horizon)
     models = {name: rows.cut(cuts[name]) for name, rows in zip(fits, found, strict=True)}
     name, reference = next(iter(fits.items()))
     compared = f"Differences are from {name!r}, between these fitted models and not between their formulas."

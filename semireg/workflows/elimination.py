@@ -8,6 +8,7 @@ import pandas as pd
 
 from semireg.formula.parser import Formula
 from semireg.inference.methods import EvidenceARD
+from semireg.results.prediction import needs_rows
 from semireg.util.arrays import Array
 from semireg.workflows.candidates import Candidates, association
 from semireg.workflows.cohort import Cohort
@@ -73,5 +74,12 @@ class Elimination:
 
 def _relevance(cohort: Cohort, formula: Formula, seed: int) -> tuple[pd.DataFrame, Array]:
     fit = cohort.fit(formula, method=EvidenceARD(restarts=1), seed=seed)
+    if not cohort.family.predicts_mean:  # then the likelihood's slope serves as the residual
+        fitted = needs_rows(fit._training).cross_fitting
+        regression, aux = fitted.regression, fitted.mode[fitted.regression.layout.aux, None]
+        found = regression.family.log_likelihood(
+            regression.response.column(), regression.link(fitted.mode)[..., None], aux
+        )
+        return fit.relevance(), found.by_eta[..., 0]
     predictions = fit.fittedvalues.to_numpy().reshape(len(cohort.response), -1)
     return fit.relevance(), cohort.response.value - cohort.family.expected_value(predictions)

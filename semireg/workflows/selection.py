@@ -13,7 +13,7 @@ from semireg import api
 from semireg.data.source import Data, Source
 from semireg.errors import SemiregError, check_count, check_fraction, listing
 from semireg.evaluation import scoring
-from semireg.evaluation.held_out import Fold, pooled
+from semireg.evaluation.held_out import Fold, observations, pooled
 from semireg.fitted import Fit
 from semireg.inference.methods import EvidenceARD
 from semireg.plots.selection import selection_scores
@@ -128,7 +128,7 @@ def select_inputs(
             "select_inputs() learns its priors by 'evidence_ard'. Leave method= and prior= out."
         )
     final, workers, source = EvidenceARD(restarts), Workers(n_jobs, progress), Source(data)
-    parsed = api.parse(formula, source, groups)
+    parsed = api.parse(formula, source, groups, options)
     candidates = Candidates.read(parsed)
     largest = candidates.formula(list(candidates.inputs), max(hidden[-1], 1))
     cohort, problem = read_cohort(largest, source, groups, {**options, "method": EvidenceARD(1)})
@@ -197,9 +197,11 @@ class _Search:
         parts = iter(plan.workers.run("Cross-validating", jobs))
         self._tested |= {key: [next(parts) for _ in self.tests] for key in new}
         for inputs, units in models:
-            means = fold_scores(self._tested[_key(inputs, units)]).mean()
+            folds = self._tested[_key(inputs, units)]
+            means, held = fold_scores(folds).mean(), [observations(fold.rows)[0] for fold in folds]
+            loss = -np.mean([rows.response.average(rows.log_density) for rows in held])
             row = {"size": len(inputs), "hidden": units, "ranked_with": ranked_with, **means.filter(["auc"])}
-            self._rows.append(row | {"cross_entropy": -means["log_score"], "inputs": inputs})
+            self._rows.append(row | {"cross_entropy": loss, "inputs": inputs})
 
     def scores(self) -> pd.DataFrame:
         """Best first: by the sum of the ranks on both scores, then by cross-entropy, then the simplest."""

@@ -148,8 +148,10 @@ def _required_rows(cohort: Cohort, formula: Formula, table: Table) -> list[_Requ
     if classes := cohort.family.class_names:
         names = [f"the outcome {formula.outcome.label} = {name!r}" for name in classes]
         needs.append(_Required(cohort.response.value.astype(int), names, is_outcome=True))
-    terms = [[factor.expression for factor in term] for term in formula.linear if term]
-    terms += [[e] for call in formula.calls if call.signature.takes_predictors for e in call.expressions]
+    terms = [[factor.expression for factor in term] for term in formula.merged.linear if term]
+    terms += [
+        [e] for call in formula.merged.calls if call.signature.takes_predictors for e in call.expressions
+    ]
     whole = {term[0].column for term in terms if len(term) == 1}
     terms += [
         [Expression(name, f"Q({name!r})")]

@@ -94,6 +94,7 @@ def cross_validate(
     *,
     threshold: float | None = None,
     sensitivity: float | None = None,
+    horizon: float | None = None,
     alpha: float = 0.05,
     progress: bool = True,
     **options: Unpack[api.FitOptions],
@@ -112,6 +113,7 @@ def cross_validate(
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
         sensitivity: Instead of ``threshold``: use ``Fit.threshold`` for this, within each fold.
+        horizon: For survival, as in ``Fit.evaluate``. Without it, the predictions are log hazard ratios.
         alpha: One minus the intervals' level.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the folds.
@@ -119,14 +121,14 @@ def cross_validate(
     check_count("folds", folds, 2, MOST_SPLITS)
     limits(alpha)
     workers, source = Workers(n_jobs, progress), Source(data)
-    parsed = api.parse(formula, source, groups)
+    parsed = api.parse(formula, source, groups, options)
     cohort, problem = read_cohort(parsed, source, groups, options)
     table = problem.sample.table
     _check_cut_offs(cohort, threshold, sensitivity)
     cohort = prepared(cohort, problem, progress)
     split = Splitter(cohort, parsed, table, []).folds(folds)
     tests = test_sets(split)
-    parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity)
+    parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity, horizon)
 
     rows, order = pooled(parts), np.concatenate(tests)
     mean, fold = np.full((len(cohort.index), rows.mean.shape[1]), np.nan), np.full(len(cohort.index), np.nan)
@@ -134,7 +136,11 @@ def cross_validate(
     codes = None if cohort.groups is None else cohort.groups[order]
     return CrossValidation(
         scoring.scores(rows, codes, alpha, cohort.seed, cohort.family.describe(parsed.outcome.label)),
-        labelled(mean[:, None], cohort.family.prediction_labels, cohort.index),
+        labelled(
+            mean[:, None],
+            rows.family.prediction_labels or rows.family.parts * (mean.shape[1] > 1),
+            cohort.index,
+        ),
         pd.Series(fold, cohort.index, "Int64", "fold"),
         fold_scores(parts).set_axis(pd.Index([split[t[0]] for t in tests], name="fold")),
         _rows=rows,
@@ -153,6 +159,7 @@ def resample(
     *,
     threshold: float | None = None,
     sensitivity: float | None = None,
+    horizon: float | None = None,
     progress: bool = True,
     **options: Unpack[api.FitOptions],
 ) -> Resampling:
@@ -169,12 +176,13 @@ def resample(
         n_jobs: Workers, as in joblib. An active joblib backend is used.
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
         sensitivity: Instead of ``threshold``: use ``Fit.threshold`` for this, within each split.
+        horizon: For survival, as in ``Fit.evaluate``.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the splits.
     """
     check_count("repeats", repeats, 1, MOST_SPLITS)
     workers, source = Workers(n_jobs, progress), Source(data)
-    parsed = api.parse(formula, source, groups)
+    parsed = api.parse(formula, source, groups, options)
     cohort, problem = read_cohort(parsed, source, groups, options)
     table = problem.sample.table
     if isinstance(test_size, Integral):
@@ -185,7 +193,7 @@ def resample(
     balanced = _strata(source, strata, cohort.used)
     cohort = prepared(cohort, problem, progress)
     tests = Splitter(cohort, parsed, table, balanced).holdouts(test_size, repeats)
-    parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity)
+    parts = _test_all(workers, "Splits", cohort, parsed, tests, threshold, sensitivity, horizon)
 
     each = fold_scores(parts).rename_axis("repeat")
     scores = each.quantile([0.5, 0.25, 0.75]).T.set_axis(
@@ -211,8 +219,13 @@ def _test_all(
     tests: list[Array],
     threshold: float | None,
     sensitivity: float | None,
+    horizon: float | None,
 ) -> list[Fold]:
-    parts = workers.run(description, [partial(cohort.test, formula, test, sensitivity) for test in tests])
+    if horizon is not None:
+        cohort.family.at(horizon, name="horizon")  # to refuse it before any fit
+    parts = workers.run(
+        description, [partial(cohort.test, formula, test, sensitivity, horizon) for test in tests]
+    )
     workers.report()
     return [replace(part, rows=part.rows.cut(threshold)) for part in parts]
 

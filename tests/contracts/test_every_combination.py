@@ -2,15 +2,13 @@
 
 import pandas as pd
 import pytest
-from cases import SLOPE, TERM_EXAMPLES, formula_with, study
+from cases import OUTCOMES, SLOPE, TERM_EXAMPLES, formula_with, options_of, own, study
 from entry_points import reloaded
 from numpy.testing import assert_allclose
 
 import semireg
 from semireg.families import FAMILIES
 from semireg.inference.methods import METHODS
-
-FORMULA = formula_with(*TERM_EXAMPLES).replace("epochs=8", "epochs=2")
 
 
 # Some approximations say, rightly, that they are poor for a model so rich beside its 240 rows.
@@ -19,20 +17,23 @@ FORMULA = formula_with(*TERM_EXAMPLES).replace("epochs=8", "epochs=2")
 @pytest.mark.parametrize("method", list(METHODS))
 def test_all_terms(method, family):
     data = study(family, "offset", "mlp", "|", rows=240)
-    fit = semireg.fit(FORMULA, data, method, family=family)
+    formula = formula_with(*TERM_EXAMPLES, family=family).replace("epochs=8", "epochs=2")
+    if FAMILIES[family].multi_predictor:  # each intercept is then a column of each predictor
+        data = data.assign(patient=data.patient // 6)
+    fit, predicted = semireg.fit(formula, data, method, **options_of(family)), OUTCOMES[family].predicted
     assert fit.converged
-    assert abs(fit.params["x"] - SLOPE) < 3.5 * fit.bse["x"] < 1
+    assert abs(own(family, fit.params)["x"] - SLOPE) < 3.5 * own(family, fit.bse)["x"] < 1
     text, new = str(fit.summary()), data.head(12).drop(columns=["y", "patient"])
-    assert all(term in text for term in FORMULA.split(" + ")[1:])
+    assert all(term in text for term in formula.split(" + ")[1:])
 
-    found = fit.predict(new, interval=True)
+    found = fit.predict(new, interval=True, **predicted)
     assert (found["lower"] < found["mean"]).all(axis=None)
     assert (found["mean"] < found["upper"]).all(axis=None)
-    parts = fit.effects(new).xs("mean", axis=1, level=1)
-    assert_allclose(parts.sum(axis=1), fit.predict(new, which="linear"), atol=1e-6)
-    if found["mean"].ndim == 2:
+    parts = own(family, fit.effects(new)).xs("mean", axis=1, level=1)
+    assert_allclose(parts.sum(axis=1), own(family, fit.predict(new, which="linear")), atol=1e-6)
+    if found["mean"].ndim == 2 and not predicted:
         assert_allclose(found["mean"].sum(axis=1), 1)
 
     loaded = reloaded(fit)
-    pd.testing.assert_frame_equal(loaded.predict(new, interval=True), found)
+    pd.testing.assert_frame_equal(loaded.predict(new, interval=True, **predicted), found)
     assert str(loaded.summary()) == text

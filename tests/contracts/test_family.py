@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
-from cases import OUTCOMES, formula_with, study
+from cases import HORIZON, OUTCOMES, formula_with, options_of, own, study
 from entry_points import reloaded
 from matplotlib import pyplot
 from numpy.testing import assert_allclose
@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import semireg
 from semireg import SemiregError
+from semireg.evaluation import reading
 from semireg.families import FAMILIES
 from semireg.inference.methods import METHODS
 
@@ -23,9 +24,22 @@ leaves_terms_out = pytest.mark.filterwarnings("ignore:.*the counts are overdispe
 TERMS = ("linear terms", "offset")
 
 
+def fitted(family, method="tmvi", rows=400):
+    return _fitted(family, method, rows)
+
+
 @cache
-def fitted(family, method="tmvi"):
-    return semireg.fit(formula_with(*TERMS), study(family, *TERMS), method, family=family)
+def _fitted(family, method, rows):
+    data = study(family, *TERMS, rows=rows)
+    return semireg.fit(formula_with(*TERMS, family=family), data, method, **options_of(family))
+
+
+def predicted(family, fit, data, **options):
+    return fit.predict(data, **options, **OUTCOMES[family].predicted)
+
+
+def horizon(family):
+    return {"horizon": HORIZON} if OUTCOMES[family].predicted else {}
 
 
 def fresh(family):
@@ -36,98 +50,123 @@ def fresh(family):
 def peer(family):
     data = study(family, *TERMS)
     x = np.column_stack([data.x, data.site == "leg"])
-    return OUTCOMES[family].peer(data.y.to_numpy(), x, data.dose.to_numpy()).fit(method="bfgs", disp=0)
+    return OUTCOMES[family].peer(data, x, data.dose.to_numpy()).fit(method="bfgs", disp=0)
 
 
 @each_method
 def test_the_coefficient_is_statsmodels(family, method):
     fit, expected = fitted(family, method), peer(family)
     assert fit.converged
-    assert fit.params["x"] == pytest.approx(expected.params[0], abs=0.3 * expected.bse[0])
-    assert fit.bse["x"] == pytest.approx(expected.bse[0], rel=0.08)
-    assert f"{family}, {FAMILIES[family].link.name} link" in str(fit.summary())
+    assert own(family, fit.params)["x"] == pytest.approx(expected.params[0], abs=0.3 * expected.bse[0])
+    assert own(family, fit.bse)["x"] == pytest.approx(expected.bse[0], rel=0.08)
+    assert f"{fit.family}, {FAMILIES[family].link.name} link" in str(fit.summary())
 
 
 @each_method
 def test_predictions_have_the_observed_mean_and_ordered_limits(family, method):
     data = study(family, *TERMS)
-    found = fitted(family, method).predict(data, interval=True)
+    found = predicted(family, fitted(family, method), data, interval=True)
     assert (found["lower"] < found["mean"]).all(axis=None)
     assert (found["mean"] < found["upper"]).all(axis=None)
-    observed = pd.get_dummies(data.y) if found["mean"].ndim == 2 else data.y
-    assert_allclose(found["mean"].mean(), observed.mean(), atol=0.03 * data.y.std())
+    assert_allclose(
+        found["mean"].mean(),
+        OUTCOMES[family].observed(data).mean(),
+        atol=0.03 * data.y.std(),
+    )
 
 
 @each_method
 def test_a_true_model_is_calibrated(family, method):
-    scores = fitted(family, method).evaluate(fresh(family))
-    assert list(scores.index) == list(FAMILIES[family].metrics)
+    rows = 400 if OUTCOMES[family].part is None else 2000  # each class or cause needs its share of them
+    scores, metrics = fitted(family, method, rows).evaluate(fresh(family)), FAMILIES[family].metrics
+    assert tuple(scores.index.str.split("[").str[0].unique()[: len(metrics)]) == metrics
     assert (scores["lower"] < scores["estimate"]).all()
     assert (scores["estimate"] < scores["upper"]).all()
-    if FAMILIES[family].calibration_link:
+    if "calibration_slope" in scores.index:
         assert scores["estimate"]["calibration_slope"] == pytest.approx(1, abs=0.2)
+    # One class's slope is far less certain. Its interval covers the test rows' chance, and not the fit's.
+    by_part = scores.filter(like="calibration_slope[", axis=0)
+    assert ((by_part["estimate"] - 1).abs() < by_part["upper"] - by_part["lower"]).all()
 
 
 @each_method
 def test_a_saved_model_is_the_same(family, method):
     fit, rows = fitted(family, method), fresh(family).head(20)
     loaded = reloaded(fit)
-    pd.testing.assert_frame_equal(loaded.predict(rows, interval=True), fit.predict(rows, interval=True))
+    pd.testing.assert_frame_equal(*(predicted(family, model, rows, interval=True) for model in (loaded, fit)))
     assert str(loaded.summary()) == str(fit.summary())
 
 
 def test_the_log_score_is_scipys(family):
     fit, data = fitted(family, "mle"), fresh(family)
-    state = fit._state
-    eta = (
-        fit.predict(data, which="linear").to_numpy()
-        + state.model.linear.absorbed_intercept @ (state.posterior.mean[state.model.layout.linear])
-    )
-    expected = OUTCOMES[family].log_mass(data.y.to_numpy(), eta, state.posterior.mean[state.model.layout.aux])
-    assert fit.evaluate(data)["estimate"]["log_score"] == pytest.approx(expected.mean())
+    model, mean = fit._state.model, fit._state.posterior.mean
+    eta = fit.predict(data, which="linear").to_numpy().T
+    if model.family.multi_predictor:
+        eta = np.linalg.solve(model.family.to_parts, eta)
+    if model.family.intercept_absorbed_by:
+        eta = (
+            eta.T
+            + (
+                mean[model.layout.linear].reshape(-1, model.linear.width) @ model.linear.absorbed_intercept
+            ).squeeze()
+        ).T
+    expected = OUTCOMES[family].log_mass(data, eta, mean[model.layout.aux], model.family)
+    (rows,), *_ = reading.read([fit], data)
+    assert_allclose(rows.log_density * rows.response.weights, expected, atol=1e-9)
+    if "log_score" in model.family.metrics and not model.family.outcome_function:
+        assert fit.evaluate(data)["estimate"]["log_score"] == pytest.approx(expected.mean())
 
 
 @each_method
 def test_a_risk_has_a_threshold_and_nothing_else_does(family, method):
     fit, data = fitted(family, method), fresh(family)
-    if set(data.y) != {0, 1}:
+    if not FAMILIES[family].predicts_risk:
         with pytest.raises(SemiregError, match="needs a binary outcome"):
             fit.threshold(data)
         return
     scores = fit.evaluate(data, threshold=fit.threshold(data, 0.9))["estimate"]
     assert scores["sensitivity"] == pytest.approx(0.9, abs=0.01)
-    assert scores["auc"] == pytest.approx(roc_auc_score(data.y, fit.predict(data)))
+    share, risk = OUTCOMES[family].observed(data), np.tile(fit.predict(data), 2)
+    expected = roc_auc_score(np.repeat([1, 0], len(data)), risk, sample_weight=np.append(share, 1 - share))
+    assert scores["auc"] == pytest.approx(expected)
 
 
 @each_method
 def test_cross_validation_scores_a_little_below_the_fit(family, method):
     data = study(family, *TERMS)
-    found = semireg.cross_validate(formula_with(*TERMS), data, 3, family=family, method=method)
+    found = semireg.cross_validate(
+        formula_with(*TERMS, family=family), data, 3, method=method, **options_of(family)
+    )
     apparent = fitted(family, method).evaluate(data)["estimate"]
     assert list(found.scores.index) == list(apparent.index)
-    assert 0 < apparent["log_score"] - found.scores["estimate"]["log_score"] < 0.05
+    assert 0 < (apparent - found.scores["estimate"]).iloc[0] < 0.05  # the log score, or a concordance
     assert found.predictions.shape == fitted(family, method).fittedvalues.shape
 
 
 def test_the_marginal_effect_is_the_slope_of_the_predictions(family):
     fit, data = fitted(family, "mle"), study(family, *TERMS)
-    ahead, behind = (fit.predict(data.assign(x=data.x + step)).mean() for step in (1e-4, -1e-4))
-    assert_allclose(fit.marginal_effects(data)["estimate"]["x"], (ahead - behind) / 2e-4, rtol=1e-4)
+    ahead, behind = (predicted(family, fit, data.assign(x=data.x + step)).mean() for step in (1e-4, -1e-4))
+    assert_allclose(
+        fit.marginal_effects(data, **OUTCOMES[family].predicted)["estimate"]["x"],
+        (ahead - behind) / 2e-4,
+        rtol=1e-4,
+    )
 
 
 @leaves_terms_out
 def test_selection_and_comparison_find_the_predictor(family):
     data = study(family, *TERMS)
-    chosen = semireg.select_inputs("y ~ x + size + season", data, [1], [0], 1, 2, family=family)
+    left, options = OUTCOMES[family].left, options_of(family)
+    chosen = semireg.select_inputs(f"{left} ~ x + size + season", data, [1], [0], 1, 2, **options)
     assert chosen.inputs == ["x"]
-    fits = {"none": semireg.fit("y ~ 1", data, family=family), "x": chosen.best}
-    assert semireg.compare(fits, fresh(family)).loc[("x", "log_score"), "difference_lower"] > 0
+    fits = {"none": semireg.fit(f"{left} ~ 1", data, **options), "x": chosen.best}
+    assert semireg.compare(fits, fresh(family)).loc["x", "difference_lower"].iloc[0] > 0
 
 
 @cache
 def with_image(family):
-    formula = "y ~ x + cnn(image, size=8, epochs=1, members=1)"
-    return semireg.fit(formula, study(family, *TERMS), "mle", family=family)
+    formula = f"{OUTCOMES[family].left} ~ x + cnn(image, size=8, epochs=1, members=1)"
+    return semireg.fit(formula, study(family, *TERMS), "mle", **options_of(family))
 
 
 PLOTS = {
@@ -139,11 +178,14 @@ PLOTS = {
     "contributions": lambda family, rows: fitted(family).plot_contributions(rows.head(3)),
     "uncertainty": lambda family, rows: fitted(family).plot_uncertainty(rows),
     "novelty": lambda family, rows: fitted(family).plot_novelty(rows),
-    "roc": lambda family, rows: fitted(family).plot_roc(rows),
-    "calibration": lambda family, rows: fitted(family).plot_calibration(rows),
-    "decision": lambda family, rows: fitted(family).plot_decision(rows),
+    "roc": lambda family, rows: fitted(family).plot_roc(rows, **horizon(family)),
+    "calibration": lambda family, rows: fitted(family).plot_calibration(rows, **horizon(family)),
+    "decision": lambda family, rows: fitted(family).plot_decision(rows, **horizon(family)),
+    "survival": lambda family, rows: fitted(family).plot_survival(rows),
     "history": lambda family, rows: with_image(family).plot_history(),
-    "sensitivity": lambda family, rows: with_image(family).plot_sensitivity("x"),
+    "sensitivity": lambda family, rows: with_image(family).plot_sensitivity(
+        "x" if OUTCOMES[family].part is None else (OUTCOMES[family].part, "x")
+    ),
     "saliency": lambda family, rows: with_image(family).plot_saliency(rows.head(1)),
 }
 
@@ -152,7 +194,13 @@ PLOTS = {
 @leaves_terms_out
 def test_each_plot_draws_or_says_why_it_cannot(family, plot):
     rows, kind = study(family, *TERMS), FAMILIES[family]
-    needs = {"roc": kind.predicts_risk, "decision": kind.predicts_risk, "calibration": kind.calibration_link}
+    is_risk = kind.predicts_risk or family == "survival"
+    needs = {
+        "roc": is_risk,
+        "decision": is_risk,
+        "calibration": is_risk or kind.calibration_link,
+        "survival": horizon(family),
+    }
     try:
         if needs.get(plot, True):
             assert all(ax.has_data() for ax in np.ravel(PLOTS[plot](family, rows)))

@@ -8,7 +8,7 @@ import torch
 from cases import OUTCOMES
 from cmdstanpy import CmdStanModel
 from numpy.testing import assert_allclose
-from regressions import example, slopes, somewhere
+from regressions import example, example_with_rows, slopes, somewhere
 from scipy import integrate, stats
 
 from semireg.families import FAMILIES
@@ -19,22 +19,27 @@ from semireg.inference.methods.toolchain import executable
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.inference.target import Target, coordinates
 
+ONE_PREDICTOR = [name for name, kind in FAMILIES.items() if not kind.multi_predictor]
+# Only one predictor's random intercept can be integrated out.
+plain_and_grouped = pytest.mark.parametrize(
+    ("name", "grouped"), [*((name, False) for name in FAMILIES), *((name, True) for name in ONE_PREDICTOR)]
+)
 cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
 
 @pytest.mark.parametrize("name", list(FAMILIES))
 def test_likelihood_is_scipys(name):
-    regression = example(name)
-    point, width = somewhere(regression), regression.width
+    regression, rows = example_with_rows(name)
+    point = somewhere(regression)
     expected = OUTCOMES[name].log_mass(
-        regression.response.value, regression.design @ point[:width] + regression.offset, point[width:]
+        rows, regression.link(point), point[regression.width :], regression.family
     )
     assert likelihood_of(regression).values(point[None])[0] == pytest.approx(expected.sum())
 
 
-@pytest.mark.parametrize("name", list(FAMILIES))
+@pytest.mark.parametrize("name", ONE_PREDICTOR)
 def test_intercepts_are_integrated_out(name):
-    regression = example(name, grouped=True)
+    regression, outcome = example_with_rows(name, grouped=True)
     point, width = somewhere(regression), regression.width
     eta = regression.design @ point[:width] + regression.offset
     found = likelihood_of(regression).unit_values(point[None])[:, 0]
@@ -42,14 +47,13 @@ def test_intercepts_are_integrated_out(name):
         rows = regression.group == group
 
         def joint(b, rows=rows):
-            mass = OUTCOMES[name].log_mass(regression.response.value[rows], eta[rows] + b, point[width:-1])
+            mass = OUTCOMES[name].log_mass(outcome[rows], eta[rows] + b, point[width:-1], regression.family)
             return np.exp(mass.sum()) * stats.norm.pdf(b, 0, np.exp(point[-1]))
 
         assert found[group] == pytest.approx(np.log(integrate.quad(joint, -8, 8, epsabs=0)[0]), abs=1e-5)
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("name", list(FAMILIES))
+@plain_and_grouped
 def test_derivatives(name, grouped):
     regression = example(name, grouped)
     likelihood, point = likelihood_of(regression), somewhere(regression)
@@ -72,26 +76,21 @@ def test_torch_gives_what_numpy_gives(name, device):
     assert_allclose(moved.values(theta), likelihood.values(theta), rtol=1e-9)
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("name", list(FAMILIES))
+@plain_and_grouped
 def test_weights_and_merged_rows_are_repeated_rows(name, grouped):
     single, times = example(name, grouped), 1 + np.arange(80) % 3
     rows = np.arange(80).repeat(times)
-    arrays = {"response": single.response, "design": single.design, "offset": single.offset}
-    arrays |= {"group": single.group} if grouped else {}
-    repeated = replace(single, **{key: array[rows] for key, array in arrays.items()})
-    weighted = replace(single, response=single.response.weighted(times.astype(float)))
+    repeated, weighted = single.take(rows), replace(single, response=single.response.times(times))
     assert len(likelihood_of(repeated).response) == 80
     expected = likelihood_of(repeated, merge=False).expand(somewhere(single))
     for regression in (repeated, weighted):
         for found, part in zip(likelihood_of(regression).expand(somewhere(single)), expected, strict=True):
             assert_allclose(found, part, rtol=1e-5, atol=1e-5)
-    for start in (single.family.null_intercept, single.family.effect_scale, single.family.aux_start):
+    for start in (single.family.null_intercepts, single.family.effect_scale, single.family.aux_start):
         assert_allclose(start(weighted.response, weighted.offset), start(repeated.response, repeated.offset))
 
 
-@pytest.mark.parametrize("grouped", [False, True])
-@pytest.mark.parametrize("name", list(FAMILIES))
+@plain_and_grouped
 def test_stan_and_python_have_one_log_density(name, grouped):
     regression, rng = example(name, grouped), np.random.default_rng(1)
     laplace = approximate(regression, bayesian=True)

@@ -16,9 +16,12 @@ from semireg.terms import TERMS
 # One Gaussian cannot follow a learnt prior SD, and says so.
 MARKS = {"gauss_vi": pytest.mark.filterwarnings("ignore:the variational approximation is poor")}
 pytestmark = [
-    pytest.mark.parametrize("term", list(TERMS)),
+    pytest.mark.parametrize("term", list(TERM_EXAMPLES)),
     pytest.mark.parametrize("method", [pytest.param(name, marks=MARKS.get(name, ())) for name in METHODS]),
 ]
+
+
+assert TERMS.keys() - TERM_EXAMPLES.keys() == {"strata"}  # it has no effect, and is tested with survival
 
 
 @cache

@@ -9,7 +9,7 @@ $functions
 }
 data {
   int<lower=1> family;
-  int<lower=0> multi_predictor, n_rows, n_predictors, width, n_aux, n_free, n_shrunk, n_scales, n_priors, n_groups;
+  int<lower=0> multi_predictor, n_rows, n_predictors, width, n_aux, n_normal, n_free, n_shrunk, n_scales, n_priors, n_groups;
   vector[n_rows] weights;
   array[n_predictors] vector[n_rows] shift;
   matrix[n_rows, width] design;
@@ -26,8 +26,7 @@ data {
 
   matrix[n_priors, width] prior_root;
   vector[n_priors] prior_target;
-  vector[n_free + n_shrunk - width] aux_scale;
-  vector[n_free + n_shrunk - width] scale_powers;
+  vector[n_free + n_shrunk - width - n_normal] aux_scale, scale_powers;
 
   array[n_groups > 0 ? n_rows : 0] int<lower=1> group;
   vector[n_groups] group_data_precision, group_precision_mean;
@@ -58,8 +57,9 @@ model {
   vector[width] w = head(theta, width);
   vector[n_aux] aux = segment(theta, min(width + 1, n_theta), n_aux);
   if (n_priors > 0) target += -0.5 * dot_self(prior_root * w - prior_target);
-  if (n_theta > width) {
-    vector[n_theta - width] logs = tail(theta, n_theta - width);
+  if (n_normal > 0) target += std_normal_lpdf(aux);
+  if (rows(aux_scale) > 0) {
+    vector[rows(aux_scale)] logs = tail(theta, rows(aux_scale));
     target += log_half_t(logs, aux_scale) + dot_product(scale_powers, logs);
   }
 

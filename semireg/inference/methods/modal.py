@@ -41,6 +41,7 @@ class MLE(Method):
             llf += (rows * np.log(rows / df) - used) / 2
         else:
             count += len(laplace.mode[laplace.layout.scales]) + crossed
+            count -= laplace.covariance.diagonal()[laplace.layout.normal].sum()  # what their prior determines
         diagnostics = {"llf": llf, "aic": 2 * count - 2 * llf, "bic": np.log(rows) * count - 2 * llf}
         return _solution(plain, run, diagnostics, float(df))
 

@@ -62,9 +62,7 @@ def _family_data(family: Family, response: Response) -> dict[str, object]:
 def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
     """The data block of ``core.stan``."""
     likelihood, space, layout = laplace.likelihood, target.space, laplace.layout
-    in_predictor = np.zeros((len(likelihood.family.predictors), layout.n_weights))
-    for row, own in zip(in_predictor, laplace.regression.predictor_columns, strict=True):
-        row[own] = 1
+    in_predictor, n_normal = laplace.regression.membership.astype(float), layout.n_aux * layout.normal_aux
     return {
         **asdict(space),
         **_family_data(likelihood.family, likelihood.response),
@@ -74,6 +72,7 @@ def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
         "n_predictors": len(in_predictor),
         "width": layout.n_weights,
         "n_aux": layout.n_aux,
+        "n_normal": n_normal,
         "n_free": space.free_map.shape[1],
         "n_shrunk": len(space.owner),
         "n_scales": len(space.log_sd),
@@ -86,8 +85,8 @@ def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
         "log_constant": target.constant,
         "prior_root": target.root,
         "prior_target": target.target,
-        "aux_scale": half_t_scales(laplace.regression),
-        "scale_powers": laplace.regression.scale_powers,
+        "aux_scale": half_t_scales(laplace.regression)[n_normal:],
+        "scale_powers": laplace.regression.scale_powers[n_normal:],
     }
 
 

@@ -20,6 +20,8 @@ def calibration_of_mean(
     ``regression`` lacks the image. Shapes: ``columns``, the centred held-out readings, is (rows, outputs),
     and ``members`` is (members, some rows, outputs).
     """
+    if regression.family.multi_predictor:  # no one effect is flattened, so only attenuation is undone
+        return gain(columns, members, kept), np.zeros(columns.shape[1])
     mode = approximate(regression.extend(columns, 0.0, (block,)), bayesian=True).mode
     others, weights, aux = np.split(mode, [regression.width, regression.width + block.size])
     matrix, effect = gain(columns, members, kept), columns @ weights

@@ -1,6 +1,6 @@
 """Turn trained readers into a few centred columns, whose weights are the term's Bayesian last layer.
 
-The first column is the score for the outcome.
+The first columns are the scores for the outcome, one for each linear predictor.
 """
 
 from dataclasses import dataclass, replace
@@ -54,16 +54,17 @@ def held_out(
     and new rows will get the mean of ``averaged`` members.
     """
     pairs = np.stack([members.held_out, second.held_out], axis=2)
-    shares = [stacking.for_outcome(pairs[:, 0], regression)]
-    shares += [stacking.for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, 1)]
+    scores = task.scores
+    shares = list(stacking.for_outcomes(pairs[:, :scores], regression))
+    shares += [stacking.for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, scores)]
     of_nets, of_ridge = np.transpose(shares)
     stacked = members.held_out * of_nets + second.held_out * of_ridge
     ridge = replace(second.ridge, weights=second.ridge.weights * of_ridge.astype(np.float32))
     ensemble = replace(members.ensemble.transformed(np.diag(of_nets)), ridge=ridge)
 
-    kept = np.eye(stacked.shape[1])[:, : 1 + MOST_COVARIATES]
-    if stacked.shape[1] > 1 + MOST_COVARIATES:
-        kept[1:, 1:] = _components(stacked[:, 1:])[2][:MOST_COVARIATES].T
+    kept = np.eye(stacked.shape[1])[:, : scores + MOST_COVARIATES]
+    if stacked.shape[1] > scores + MOST_COVARIATES:
+        kept[scores:, scores:] = _components(stacked[:, scores:])[2][:MOST_COVARIATES].T
     layer = _centred(ensemble.transformed(kept), stacked @ kept)
 
     repeated = _net_outputs(members.ensemble, _sample(members.inputs, _ROWS_FOR_DISAGREEMENT), device)
@@ -74,13 +75,17 @@ def held_out(
         return layer
 
     differ = unread_share.disagreement(members.held_out, second.held_out)
-    shown = unread_share.shown_covariates(stacked[:, 1:])
-    outcome = task.working_residuals()
-    confounds = bool(shown.any()) and unread_share.shows_outcome(layer.columns, outcome, task.covariates)
+    shown = unread_share.shown_covariates(stacked[:, scores:])
+    outcomes = task.working_residuals().T
+    # The scores count by their variance, as they do in what the image removes.
+    of_outcome = float(np.average(differ[:scores], weights=stacked[:, :scores].var(0) + 1e-300))
+    confounds = bool(shown.any()) and any(
+        unread_share.shows_outcome(layer.columns, outcome, task.covariates) for outcome in outcomes
+    )
     return replace(
         layer,
-        unread=unread_share.unread_share(differ[0], differ[1:][shown], len(stacked)),
-        learnt_too_little=confounds and unread_share.is_unsettled(differ[0], repeated[..., 0]),
+        unread=unread_share.unread_share(of_outcome, differ[scores:][shown], len(stacked)),
+        learnt_too_little=confounds and unread_share.is_unsettled(of_outcome, repeated[..., :scores]),
     )
 
 

@@ -4,12 +4,21 @@ The weights have half-normal priors of scale 1. On noise, held-out readings tend
 and a negative weight would make that a fit.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from scipy.optimize import nnls
 
 from semireg.inference.laplace import approximate
 from semireg.inference.regression import Block, Regression
 from semireg.util.arrays import Array
+
+
+def for_outcomes(scores: Array, regression: Regression) -> Iterator[Array]:
+    """For each linear predictor in turn, given ``scores`` as (rows, predictors, readers)."""
+    mode = approximate(regression, bayesian=True).mode if regression.family.multi_predictor else np.empty(0)
+    for k in range(scores.shape[1]):
+        yield for_outcome(scores[:, k], regression.one_predictor(k, mode))
 
 
 def for_outcome(scores: Array, regression: Regression) -> Array:

@@ -59,7 +59,7 @@ def shows_outcome(columns: Array, outcome: Array, covariates: Array) -> bool:
 
 
 def is_unsettled(of_outcome: float, scores: Array) -> bool:
-    """Whether no reader has settled on a score for the outcome. ``scores`` are the nets', (members, rows)."""
+    """Whether no reader has settled on a score for the outcome. ``scores`` is (nets, rows, scores)."""
     centred = scores - scores.mean(1, keepdims=True)
     among_nets = centred.var(0, ddof=1).mean()
     return bool(of_outcome > _READERS_DISAGREE and among_nets >= _NETS_DISAGREE * centred.var())

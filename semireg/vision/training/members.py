@@ -92,7 +92,7 @@ def train_members(
         )
         shared = state(plan.encoder)
     body = _body_maker(plan, all_images(inputs), rng)
-    build = partial(_network, body, plan.features, 1 + task.targets.shape[1], isinstance(inputs, ImageLists))
+    build = partial(_network, body, plan.features, task.outputs, isinstance(inputs, ImageLists))
     jobs = [
         Job(build, inputs, task, recipe, fold == number % folds, groups, own_seed)
         for number, own_seed in enumerate(rng.integers(2**31, size=count).tolist())
@@ -103,7 +103,7 @@ def train_members(
     else:
         nets = _in_parallel(jobs, device, progress, n_jobs)
 
-    held_out = np.zeros((len(images), 1 + task.targets.shape[1]))
+    held_out = np.zeros((len(images), task.outputs))
     for job, net in zip(jobs, nets, strict=True):
         held_out[job.held_out] = net.held_out
     weights = tuple(net.weights for net in nets)

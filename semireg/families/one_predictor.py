@@ -1,0 +1,66 @@
+"""One of a family's several linear predictors, as a family of its own. It is never saved."""
+
+import numpy as np
+
+from semireg.data.table import Table
+from semireg.families.base import Family, LogLikelihood
+from semireg.families.links import Link
+from semireg.families.response import Response
+from semireg.util.arrays import Array, Tensor, namespace
+
+
+def with_predictors(response: Response, eta: Array) -> Response:
+    """With the values, (predictors, rows), at which ``OnePredictor`` holds the others."""
+    return Response(response.arrays | {f"_eta{k}": own for k, own in enumerate(eta)}, response.weights)
+
+
+class OnePredictor(Family):
+    """Terms learn under it, and results are reported through it, as if it were the only one."""
+
+    whole: Family
+    index: int
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.whole.name
+
+    @property
+    def link(self) -> Link:  # type: ignore[override]
+        return self.whole.part_link(self.index)
+
+    @property
+    def ratio(self) -> str | None:  # type: ignore[override]
+        return self.whole.ratio
+
+    @property
+    def intercept_absorbed_by(self) -> str | None:  # type: ignore[override]
+        return self.whole.intercept_absorbed_by
+
+    @property
+    def normal_aux(self) -> bool:  # type: ignore[override]
+        return self.whole.normal_aux
+
+    @property
+    def n_aux(self) -> int:
+        return self.whole.n_aux
+
+    def encode(self, table: Table, column: str) -> Response:
+        return self.whole.encode(table, column)
+
+    def describe(self, column: str) -> str:
+        return f"{self.whole.parts[self.index]}, of {self.whole.describe(column)}"
+
+    def _with_others(self, response: Response, eta: Tensor) -> Tensor:
+        xp, count = namespace(eta), len(self.whole.predictors)
+        others = (xp.broadcast_to(response.arrays[f"_eta{k}"], eta.shape) for k in range(count))
+        return xp.stack([eta if k == self.index else other for k, other in enumerate(others)])
+
+    def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
+        found = self.whole.log_likelihood(response, self._with_others(response, eta), aux)
+        return found._replace(by_eta=found.by_eta[self.index])
+
+    def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
+        return self.whole.curvature(response, self._with_others(response, eta), aux)[self.index, self.index]
+
+    def aux_start(self, response: Response, offset: Array) -> Array:
+        return self.whole.aux_start(response, np.atleast_2d(offset))
