@@ -102,7 +102,10 @@ def depth(_):
         train, test = nodules(300, 2 * seed), nodules(500, 2 * seed + 1)
         terms = ("cnn(scan, volume=True, size=16)", "cnn(widest, size=16)")
         fits = (semireg.fit(f"y ~ {term}", train, family="gaussian") for term in terms)
-        print_row(seed, *(f"{np.corrcoef(fit.predict(test), test.trait)[0, 1]:.3f}" for fit in fits))
+        means = (fit.predict(test) for fit in fits)
+        print_row(
+            seed, *(f"{mean.corr(test.trait):.3f}" if mean.nunique() > 1 else "constant" for mean in means)
+        )
 
 
 def plain_dicom(path):

@@ -22,7 +22,6 @@ TINY_IMAGE = 32  # pixels a side
 # Rows are those that one net trains on. Fewer than these make a small batch, for a pretrained net or another.
 _SMALL_BATCH, _BATCH = 32, 64
 _ROWS_FOR_BATCH_PRETRAINED, _ROWS_FOR_BATCH = 2000, 400
-_MOST_IMAGES_A_BATCH = 128  # on average, where rows hold lists
 _MANY_ROWS = 3000  # from here on the outcome alone teaches a net enough
 _HUGE_STUDY = 20_000  # rows; beyond it, fewer epochs do
 _ROWS_AN_EPOCH = 250  # on tiny images a net overfits after about one epoch for this many rows
@@ -86,7 +85,8 @@ class Plan:
         options, held_out = self.options, self.options.last_layer == "held_out"
         few_rows = rows < (_ROWS_FOR_BATCH_PRETRAINED if self.fine_tunes else _ROWS_FOR_BATCH)
         batch = _SMALL_BATCH if few_rows else _BATCH
-        batch = min(batch, max(int(_MOST_IMAGES_A_BATCH / images_a_row), SMALLEST_BATCH))
+        # Where rows hold lists, a batch has about as many images as it would otherwise have rows.
+        batch = min(batch, max(int(_BATCH / images_a_row), SMALLEST_BATCH))
         rate, muon = self._steps()
         # A net with many rows, or a pretrained one, grows overconfident while its ranking still improves. The
         # last layer mends that, so it should neither stop early nor spend its epochs on the covariates.
