@@ -18,6 +18,7 @@ import pandas as pd
 import timm
 import torch
 from common import data_folder, print_row
+from coverage_survival import bathtub_times
 from PIL import Image
 from scipy.special import expit
 
@@ -110,13 +111,16 @@ def real(rows, seed, setting, trait, source=dermoscopy):
     rng, (images, table) = np.random.default_rng(seed), source()
     chosen = rng.permutation(len(table))[:rows]
     trait = table[trait].to_numpy()[chosen]
-    if setting == "null":
+    if setting in ("null", "survival"):
         x, truth = (rng.random(rows) < expit(trait / trait.std())).astype(float), 0.0
     elif setting == "curve":
         x, truth = 0.5 * trait / trait.std() + np.sqrt(0.75) * rng.normal(size=rows), 0.0
     else:
         age = table.age.to_numpy(float)[chosen]
         x, truth = age - age.mean(), REAL_AGE_EFFECT
+    if setting == "survival":
+        times = bathtub_times(trait - trait.mean(), rng)
+        return study(images[chosen], trait, x, times.pop("event"), truth, "survival").assign(**times)
     if setting == "gaussian":
         return study(images[chosen], trait, x, truth * x + trait + rng.normal(size=rows), truth, "gaussian")
     return study(images[chosen], trait, x, rng.random(rows) < expit(truth * x + trait - 1.5), truth)
@@ -134,7 +138,14 @@ DRAWN = {
 }
 REAL = {
     f"{setting}-{trait}-{rows}": (partial(real, setting=setting, trait=trait), rows, "")
-    for setting, rows in (("null", 1000), ("age", 1000), ("gaussian", 1000), ("null", 3000), ("curve", 1000))
+    for setting, rows in (
+        ("survival", 1000),
+        ("null", 1000),
+        ("age", 1000),
+        ("gaussian", 1000),
+        ("null", 3000),
+        ("curve", 1000),
+    )
     for trait in ("resnet18", "resnet50")
 } | {"null-ct-1000": (partial(real, setting="null", trait="resnet18", source=lung_ct), 1000, "")}
 SCENARIOS = DRAWN | REAL
@@ -151,7 +162,11 @@ def run(scenario, seed):
     simulate, rows, options = SCENARIOS[scenario]
     data, smooth = simulate(rows, seed), scenario.startswith("curve")
     truth, start = data.attrs["truth"], time.process_time()
-    left, term = "y ~ s(x)" if smooth else "y ~ x", f"cnn(image, size={len(data.image.iloc[0])}{options})"
+    outcome = "Surv(time, y)" if "time" in data else "y"
+    left, term = (
+        f"{outcome} ~ {'s(x)' if smooth else 'x'}",
+        f"cnn(image, size={len(data.image.iloc[0])}{options})",
+    )
     with warnings.catch_warnings(record=True, action="always") as caught:
         fit, oracle = (
             semireg.fit(f"{left} + {right}", data, family=data.attrs["family"], seed=seed, progress=False)
@@ -166,7 +181,7 @@ def run(scenario, seed):
         found[f"{name}finds"] = np.mean(lower > 0) if truth else np.nan
     if not smooth:
         table = fit.sensitivity("x")
-        lower, upper = np.log(table.iloc[0, 1:]) if fit.family == "bernoulli" else table.iloc[0, 1:]
+        lower, upper = np.log(table.iloc[0, 1:]) if fit.family != "gaussian" else table.iloc[0, 1:]
         found |= {"unread": table.attrs["allowed"], "covers_without": bool(lower <= truth <= upper)}
     return found
 

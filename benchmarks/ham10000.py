@@ -1,8 +1,10 @@
 """Accuracy on HAM10000's test split, and the time to fit beside that of the paper's recipe.
 
     SEMIREG_DATA=folder python benchmarks/ham10000.py [default] [dihedral] [resnet18] [resnet18-tv]
+    SEMIREG_DATA=folder python benchmarks/ham10000.py diagnosis
 
 The paper's recipe is three nets for 50 epochs, projected from batches that are timed in the same run.
+`diagnosis` fits all seven classes, and then the binary outcome with the same terms.
 """
 
 import os
@@ -28,11 +30,28 @@ TERMS = {
 }
 
 
-def main(names):
+def diagnosis(train, test, term="cnn(image)"):
+    seconds = {}
+    for outcome, family in (("diagnosis", "multinomial"), ("malignant", "bernoulli")):
+        start = time.process_time()
+        fit = semireg.fit(f"{outcome} ~ age + sex + site + {term}", train, family=family, groups="lesion_id")
+        seconds[outcome] = time.process_time() - start
+        print(fit.evaluate(test), f"{seconds[outcome]:.0f} s", sep="\n", flush=True)
+    print(f"Seven classes take {seconds['diagnosis'] / seconds['malignant']:.2f} times as long as two.")
+
+
+def read_splits():
     folder = Path(os.environ["SEMIREG_DATA"]) / "ham10000"
     data = pd.read_csv(folder / "lesions.csv").dropna(subset="age")
     data["image"] = [str(folder / path) for path in data.image]
-    train, test = data[data.split == "train"], data[data.split == "test"]
+    return data[data.split == "train"], data[data.split == "test"]
+
+
+def main(names):
+    train, test = read_splits()
+    if names == ["diagnosis"]:
+        diagnosis(train, test)
+        return
     sample = np.stack([Image.open(path) for path in train.image[:384]])
     paper = 3 * 50 * len(train) / paper_speed(sample, train.malignant[:384].to_numpy())
     for name in names:

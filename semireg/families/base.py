@@ -39,6 +39,10 @@ class AuxSlopes(ABC):
     def total(self, weights: Tensor) -> Tensor:
         """(parameters, draws), for ``weights`` that are (rows, 1) or (rows, draws)."""
 
+    @abstractmethod
+    def information(self, weights: Array, designs: list[Array]) -> tuple[Array, list[Array]]:
+        """Minus the second derivatives at one draw: among the parameters, and by each predictor's columns."""
+
 
 class LogLikelihood(NamedTuple):
     """Each row's log-likelihood, and its derivatives by ``eta`` and by each auxiliary parameter."""
@@ -169,6 +173,10 @@ class Family(Record):
     @abstractmethod
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
         """Minus the second derivative of the log-likelihood by ``eta``."""
+
+    def own_curvature(self, response: Response, eta: Tensor, aux: Tensor, k: int) -> Tensor:
+        """Of several predictors: ``curvature[k, k]``."""
+        return self.curvature(response, eta, aux)[k, k]
 
     def stan_data(self, response: Response) -> dict[str, Array]:
         """The arrays that ``stan`` names. What is computed here is not computed again in every step."""

@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+from scipy.linalg import block_diag
+
 from semireg.families.base import AuxSlopes, StanCode
 from semireg.families.baseline import Baseline, Hazards, Place
 from semireg.families.links import capped_exp
 from semireg.families.response import Response
-from semireg.util.arrays import Tensor, as_indices, namespace, sums_by
+from semireg.util.arrays import Array, Tensor, as_indices, namespace, summing
 
 # The names of a response's places on the grid. Without delayed entry it has none for the entry.
 EXIT, ENTRY = ("_exit_cell", "_exit_into"), ("_entry_cell", "_entry_into")
@@ -115,19 +118,36 @@ class CauseLikelihood:
 
     def aux_total(self, weights: Tensor) -> Tensor:
         """Summing the rows by cell first spares a pass over them for each weight."""
-        strata, cells, size = self.basis.shape
+        return self._by_weight(self._by_cell(0, weights * self.is_event) - self._expected_by_cell(weights))
 
-        def by_cell(place: Place, values: Tensor) -> Tensor:
-            return sums_by(place.cell, strata * cells, values).reshape(strata, cells, -1)
+    def aux_information(self, weights: Array, design: Array) -> tuple[Array, Array]:
+        among = self.basis.mT @ (self._expected_by_cell(weights) * self.basis)
+        return block_diag(*among), self._by_weight(self._expected_by_cell(weights * design))
 
-        def time_before(place: Place) -> Tensor:
-            rows = by_cell(place, risk)
-            return self.widths * (rows.sum(1)[:, None] - rows.cumsum(1)) + by_cell(place, risk * place.into)
+    @cached_property
+    def _summing(self) -> list[Tensor]:
+        """For the exit, and for any entry."""
+        count = len(self.basis) * len(self.widths)
+        return [summing(place.cell, count) for place in (self.exit, self.entry) if place]
 
+    def _by_cell(self, end: int, values: Tensor) -> Tensor:
+        return (self._summing[end] @ values).reshape(len(self.basis), len(self.widths), -1)
+
+    def _expected_by_cell(self, weights: Tensor) -> Tensor:
         risk = weights * self.relative
-        at_risk = time_before(self.exit) - (time_before(self.entry) if self.entry else 0)
-        by_log_rate = by_cell(self.exit, weights * self.is_event) - self.hazards.rate * at_risk
-        return (self.basis.mT @ by_log_rate).reshape(strata * size, -1)
+
+        def time_before(end: int, place: Place) -> Tensor:
+            rows = self._by_cell(end, risk)
+            return self.widths * (rows.sum(1)[:, None] - rows.cumsum(1)) + self._by_cell(
+                end, risk * place.into
+            )
+
+        return self.hazards.rate * (
+            time_before(0, self.exit) - (time_before(1, self.entry) if self.entry else 0)
+        )
+
+    def _by_weight(self, by_log_rate: Tensor) -> Tensor:
+        return (self.basis.mT @ by_log_rate).reshape(-1, by_log_rate.shape[-1])
 
 
 def _at(curves: Tensor, place: Place) -> Tensor:
@@ -143,3 +163,10 @@ class BaselineSlopes(AuxSlopes):
 
     def total(self, weights: Tensor) -> Tensor:
         return namespace(weights).vstack([cause.aux_total(weights) for cause in self.causes])
+
+    def information(self, weights: Array, designs: list[Array]) -> tuple[Array, list[Array]]:
+        each = [cause.aux_information(weights, x) for cause, x in zip(self.causes, designs, strict=True)]
+        among, across = zip(*each, strict=True)
+        # A cause's columns do not bear on the other causes' baselines.
+        padded = [np.vstack([own * (j == k) for j in range(len(across))]) for k, own in enumerate(across)]
+        return block_diag(*among), padded

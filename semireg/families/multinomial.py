@@ -120,9 +120,9 @@ class Multinomial(Family, tag="family.multinomial"):
 
     def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
         xp, odds, rank = namespace(eta), capped_exp(eta), response.arrays["_rank"]
-        observed, total = xp.stack([rank == k + 1 for k in range(len(eta))]) * 1, 1 + odds.sum(0)
+        observed, total = xp.stack([rank == k + 1 for k in range(len(eta))]), 1 + odds.sum(0)
         odds /= total
-        return LogLikelihood((observed * eta).sum(0) - xp.log(total), observed - odds)
+        return LogLikelihood((observed * eta).sum(0) - xp.log(total), observed * 1.0 - odds)
 
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
         odds = capped_exp(eta)
@@ -131,6 +131,11 @@ class Multinomial(Family, tag="family.multinomial"):
         for k, risk in enumerate(risks):
             result[k, k] += risk
         return result
+
+    def own_curvature(self, response: Response, eta: Tensor, aux: Tensor, k: int) -> Tensor:
+        odds = capped_exp(eta)
+        risk = odds[k] / (1 + odds.sum(0))
+        return risk * (1 - risk)
 
     def stan_data(self, response: Response) -> dict[str, Array]:
         observed = response.arrays["_rank"] == np.arange(1, len(self.levels))[:, None]

@@ -52,15 +52,17 @@ class OnePredictor(Family):
 
     def _with_others(self, response: Response, eta: Tensor) -> Tensor:
         xp, count = namespace(eta), len(self.whole.predictors)
-        others = (xp.broadcast_to(response.arrays[f"_eta{k}"], eta.shape) for k in range(count))
-        return xp.stack([eta if k == self.index else other for k, other in enumerate(others)])
+        result = xp.stack([eta] * count)
+        for k in set(range(count)) - {self.index}:
+            result[k] = response.arrays[f"_eta{k}"]
+        return result
 
     def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
         found = self.whole.log_likelihood(response, self._with_others(response, eta), aux)
         return found._replace(by_eta=found.by_eta[self.index])
 
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
-        return self.whole.curvature(response, self._with_others(response, eta), aux)[self.index, self.index]
+        return self.whole.own_curvature(response, self._with_others(response, eta), aux, self.index)
 
     def aux_start(self, response: Response, offset: Array) -> Array:
         return self.whole.aux_start(response, np.atleast_2d(offset))

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from semireg.families.response import Response
-from semireg.util.arrays import Array, sums_by
+from semireg.util.arrays import Array, summing
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class RiskSets:
         return running[self.last] - running[self.first] + values[self.first]
 
     def _sums(self, steps: Array, values: Array) -> Array:
-        return sums_by(steps, len(self.times), values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
+        return summing(steps, len(self.times)) @ values
 
     def incidence(self, cause: Array, weights: Array, causes: int) -> Array:
         """Each cause's risk by each step, (causes, steps): Aalen-Johansen's, or one minus Kaplan-Meier."""

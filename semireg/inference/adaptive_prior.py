@@ -19,7 +19,7 @@ from semireg.inference.regression import Regression
 from semireg.util.arrays import Array, chunks
 
 _MOST_ROUNDS = 30
-_SETTLED = 0.1  # a round's move of the mode, in standard errors; the next would be far smaller
+_SETTLED = 0.1  # a round's move of the mode, in standard errors a predictor; the next would be far smaller
 _FULL_ROUNDS, _DAMPING = 3, 0.5  # later rounds go part of the way, since tiny tables can make them cycle
 _STEP = 1e-4  # of a forward difference on the link scale, or in a log scale
 _FEWEST_ROWS = 256  # worked on at a time
@@ -57,7 +57,7 @@ def adapt_prior(laplace: Laplace, columns: LinearColumns, bayesian: bool) -> Lap
         before = laplace.mode
         laplace = approximate(_adjusted(plain, columns, adjustment), bayesian, earlier=laplace)
         move = laplace.mode - before
-        if move @ laplace.precision @ move < _SETTLED**2:
+        if move @ laplace.precision @ move < (_SETTLED * len(plain.membership)) ** 2:
             break
         share = 1.0 if number < _FULL_ROUNDS else _DAMPING
         pairs = zip(adjustment, _adjustment(laplace, columns), strict=True)

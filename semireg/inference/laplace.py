@@ -17,7 +17,8 @@ _MOST_ROUNDS = 100  # of finding the mode and then updating the prior's SDs
 _BETWEEN_UPDATES, _FOR_A_START = 1e-3, 1e-6
 # The SDs have settled once no block's number of effective parameters moves by more than this in a round.
 _SETTLED_ESTIMATE, _SETTLED_START = 1e-3, 1e-2
-_MANY_ROWS, _SAMPLED_ROWS = 100_000, 25_000  # with so many, the first steps are taken on a sample
+# With so many rows, counted once for each predictor, the first steps are taken on a sample.
+_MANY_ROWS, _SAMPLED_ROWS = 100_000, 25_000
 _STEP = 1e-3  # of a forward difference in a log scale
 
 
@@ -124,7 +125,10 @@ def _start(regression: Regression, likelihood: Likelihood, prior: BlockPrior) ->
     layout = regression.layout
     origin = np.zeros(layout.size)
     origin[layout.linear], origin[layout.scales] = regression.start, regression.scales_start
-    if not isinstance(likelihood, RowLikelihood) or likelihood.size <= _MANY_ROWS:
+    is_large = (
+        likelihood.size * len(regression.membership) > _MANY_ROWS and likelihood.size >= 3 * _SAMPLED_ROWS
+    )
+    if not (isinstance(likelihood, RowLikelihood) and is_large):
         return origin
     rows = np.arange(0, likelihood.size, likelihood.size // _SAMPLED_ROWS)
     sample = likelihood.take(rows, np.ones(len(rows)))

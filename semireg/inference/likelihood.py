@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 lazy import torch
 
-from semireg.families.base import Family, LogLikelihood
+from semireg.families.base import AuxSlopes, Family, LogLikelihood
 from semireg.families.response import Response
 from semireg.inference.layout import Layout
 from semireg.util.arrays import Array, Device, Rows, Tensor, chunks, like, namespace, to_numpy
@@ -92,13 +92,16 @@ class Likelihood(ABC):
         weights, scales, size = self.layout.weights, self.layout.scales, self.layout.size
         if len(by_weights) == size:
             return QuadraticApproximation(value, gradient, by_weights)
-        # Central differences in the few log scales spare each family its second derivatives.
-        steps = _STEP * np.eye(size)[scales]
-        ahead, behind = np.split(self.evaluate(point + np.vstack([steps, -steps]))[1], 2)
         information = np.zeros((size, size))
-        information[scales] = (behind - ahead) / (2 * _STEP)
+        information[scales] = self._scale_information(point)
         information[weights] = np.hstack([by_weights, information[scales, weights].T])
         return QuadraticApproximation(value, gradient, (information + information.T) / 2)
+
+    def _scale_information(self, point: Array) -> Array:
+        """(scales, parameters). Central differences in those few spare each family its second derivatives."""
+        steps = _STEP * np.eye(len(point))[self.layout.scales]
+        ahead, behind = np.split(self.evaluate(point + np.vstack([steps, -steps]))[1], 2)
+        return (behind - ahead) / (2 * _STEP)
 
 
 @dataclass(frozen=True)
@@ -183,6 +186,17 @@ class RowLikelihood(Likelihood):
                 information[_cells(columns[j], columns[k])] += between
                 information[_cells(columns[k], columns[j])] += between.T
         return QuadraticApproximation(float(value), gradient, information)
+
+    def _scale_information(self, point: Array) -> Array:
+        result = np.zeros((self.layout.n_aux, len(point)))
+        for tile in self._tiles(point[None]):
+            if not isinstance(tile.found.by_aux, AuxSlopes):
+                return super()._scale_information(point)
+            among, across = tile.found.by_aux.information(tile.weights[:, None], tile.designs)
+            result[:, self.layout.aux] += among
+            for own, values in zip(self.predictor_columns, across, strict=True):
+                result[:, self.layout.weights][:, own] += values
+        return result
 
     def information_terms(self, point: Array) -> InformationTerms:
         units = np.arange(self.size)

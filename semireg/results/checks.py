@@ -14,7 +14,7 @@ from semireg.model.training_rows import TrainingRows
 from semireg.results.by_part import flat
 from semireg.results.report import Report
 from semireg.terms.linear import Linear
-from semireg.util.arrays import Array, sums_by
+from semireg.util.arrays import Array, summing
 
 LEVEL = 0.05
 _CONSTANT = 1e-6  # a term whose effect has a smaller SD has none to test
@@ -104,7 +104,7 @@ def _trend_scores(
     residuals = scores.residuals(x, timing) - scores.residuals(x) @ explained
     if not is_robust:
         return residuals.sum(0), trend - cross @ explained
-    units = residuals if groups is None else sums_by(groups, groups.max() + 1, residuals)
+    units = residuals if groups is None else summing(groups, groups.max() + 1) @ residuals
     return residuals.sum(0), units.T @ units
 
 

@@ -42,13 +42,12 @@ def as_indices(x: Tensor) -> Tensor:
     return x.astype(np.intp, copy=False) if isinstance(x, np.ndarray) else x.long()
 
 
-def sums_by(codes: Tensor, count: int, values: Tensor) -> Tensor:
-    """The sums of ``values``, (rows, columns), by each row's code: (count, columns)."""
-    if not isinstance(values, np.ndarray):  # a product, since a GPU's scattered sums differ from run to run
-        return (torch.arange(count, device=codes.device)[:, None] == codes).to(values.dtype) @ values
-    if values.shape[1] == 1:
-        return np.bincount(codes, values[:, 0], count)[:, None]
-    return csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (count, len(codes))) @ values
+def summing(codes: Tensor, count: int) -> Tensor:
+    """The matrix, (count, rows), that sums rows of floats by their codes."""
+    if isinstance(codes, np.ndarray):
+        return csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)), (count, len(codes)))
+    # It is dense, since a GPU's scattered sums differ from run to run.
+    return (torch.arange(count, device=codes.device)[:, None] == codes).double()
 
 
 def chunks(size: int, step: int) -> list[slice]:
