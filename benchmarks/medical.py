@@ -16,6 +16,7 @@ import time
 import warnings
 from pathlib import Path
 
+import imagecodecs
 import nibabel
 import numpy as np
 import pandas as pd
@@ -114,20 +115,35 @@ def plain_dicom(path):
     return np.asarray(Image.fromarray(values).resize((128, 128), Image.Resampling.BICUBIC))
 
 
+def write_dicom(path, stored, compression):
+    header = pydicom.examples.ct  # a fresh copy
+    header.set_pixel_data(stored, "MONOCHROME2", 16)
+    if compression == "JPEG 2000":
+        header.compress(pydicom.uid.JPEG2000Lossless)
+    elif compression == "lossless JPEG":
+        frame = imagecodecs.jpeg8_encode(stored.view(np.uint16), lossless=True, bitspersample=16)
+        header.PixelData = pydicom.encaps.encapsulate([frame])
+        header.file_meta.TransferSyntaxUID, header["PixelData"].VR = pydicom.uid.JPEGLosslessSV1, "OB"
+    header.save_as(path)
+
+
 def dicom(folder):
     """pydicom's sample CT, with its real header, enlarged and given noise."""
-    header, rng = pydicom.examples.ct, np.random.default_rng(0)
-    sample = Image.fromarray(header.pixel_array.astype(np.float32))
+    sample, rng = (
+        Image.fromarray(pydicom.examples.ct.pixel_array.astype(np.float32)),
+        np.random.default_rng(0),
+    )
     print_row("Files", "Plain loop, ms", "semireg, ms", "Ratio, elapsed", "Ratio, CPU time", header=True)
-    for side, count, syntax in ((512, 400, None), (2048, 24, None), (512, 40, pydicom.uid.JPEG2000Lossless)):
+    for side, count, compression in (
+        (512, 400, "uncompressed"),
+        (2048, 24, "uncompressed"),
+        (512, 60, "lossless JPEG"),
+        (512, 40, "JPEG 2000"),
+    ):
         paths = np.array([folder / f"{side}-{count}-{number}" for number in range(count)], object)
         for path in paths:
             stored = np.asarray(sample.resize((side, side))) + rng.normal(0, 10, (side, side))
-            header.file_meta.TransferSyntaxUID = pydicom.uid.ExplicitVRLittleEndian
-            header.set_pixel_data(stored.astype(np.int16), "MONOCHROME2", 16)
-            if syntax:
-                header.compress(syntax)
-            header.save_as(path)
+            write_dicom(path, stored.astype(np.int16), compression)
         times = np.empty((5, 2, 2))  # repeats; plain and semireg; elapsed and CPU
         for repeat, ours in np.ndindex(5, 2):
             start = np.array([time.perf_counter(), time.process_time()])
@@ -137,7 +153,7 @@ def dicom(folder):
                 np.stack([plain_dicom(path) for path in paths])
             times[repeat, ours] = [time.perf_counter(), time.process_time()] - start
         plain, fast = times.min(0) * 1000 / count
-        name = f"{side} x {side}, {'JPEG 2000' if syntax else 'uncompressed'}"
+        name = f"{side} x {side}, {compression}"
         print_row(name, f"{plain[0]:.1f}", f"{fast[0]:.1f}", *(f"{ratio:.2f}" for ratio in fast / plain))
 
 
