@@ -36,13 +36,13 @@ def continuous(rows, columns, seed=11):
     return "y ~ " + " + ".join(data), data.assign(y=y.astype(int))
 
 
-def timed(work, repeats=5, budget=3.0):
-    """The best wall time of up to ``repeats`` runs in about ``budget`` seconds, and the last result."""
+def timed(work, repeats=5, budget=3.0, clock=time.perf_counter):
+    """The best time of up to ``repeats`` runs in about ``budget`` seconds, and the last result."""
     times = []
     while not times or (len(times) < repeats and sum(times) < budget):
-        start = time.perf_counter()
+        start = clock()
         result = work()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times), result
 
 

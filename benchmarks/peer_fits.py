@@ -4,6 +4,7 @@ Usage: python peer_fits.py NAME FOLDER [ARGUMENT ...]. It reads FOLDER/d.csv and
 """
 
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,14 @@ def pygam_risks(data, *ages):
     x, y = data[["age"]].to_numpy(), data.target.to_numpy()
     elapsed, model = timed(lambda: LogisticGAM(s(0, n_splines=10)).gridsearch(x, y, progress=False), 2)
     return elapsed, model.predict_mu(np.array(ages, float)[:, None])
+
+
+def lifelines_cox(data):
+    """Processor seconds, and the coefficients."""
+    from lifelines import CoxPHFitter
+
+    elapsed, model = timed(lambda: CoxPHFitter().fit(data, "time", "event"), 2, 5, time.process_time)
+    return elapsed, model.params_.to_numpy()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """semireg beside its peers, in one run, with accuracy beside time.
 
-Usage: python benchmarks/peers.py [name ...]. The R peers need Rscript with mgcv and lme4. Bambi and pyGAM
-run in the environment that `make bench` builds, or under the interpreter that PEER_PYTHON names.
+Usage: python benchmarks/peers.py [name ...]. The R peers need Rscript with mgcv, lme4 and survival. Bambi,
+pyGAM and lifelines run in the environment that `make bench` builds, or under the interpreter that PEER_PYTHON
+names.
 """
 
 import json
@@ -11,12 +12,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from common import continuous, data_folder, isic, isic_path, peak_megabytes, print_row, seconds, timed
 
@@ -253,6 +256,44 @@ def network():
         )
 
 
+def normal_columns(rng):
+    data = pd.DataFrame(rng.normal(size=(100_000, 20))).add_prefix("x")
+    return data, " + ".join(data)
+
+
+def survival():
+    """In processor seconds."""
+    rng = np.random.default_rng(0)
+    data, terms = normal_columns(rng)
+    death = rng.weibull(1.3, len(data)) * np.exp(data @ rng.normal(0, 0.15, 20))
+    lost = rng.exponential(2, len(data))
+    data = data.assign(time=np.minimum(death, lost), event=(death < lost) * 1)
+    ours, fit = timed(lambda: semireg.fit(f"Surv(time, event) ~ {terms}", data), 3, clock=time.process_time)
+    code = """library(survival)
+        used <- replicate(3, sum(system.time(model <<- coxph(Surv(time, event) ~ ., d))[1:2]))
+        cat(min(used), coef(model))"""
+    in_r = run_r(code, data)
+    for peer, (theirs, found) in {
+        "R's `coxph`": (in_r[0], in_r[1:]),
+        "lifelines": run_peer("lifelines_cox", data),
+    }.items():
+        gap = ((fit.params - found) / fit.bse).abs().max()
+        report("`tmvi`, survival, 100,000 x 20", ours, peer, theirs, f"means within {gap:.2f} SD")
+
+
+def classes():
+    """In processor seconds."""
+    rng = np.random.default_rng(0)
+    x, terms = normal_columns(rng)
+    data = x.assign(y=(x.to_numpy() @ rng.normal(0, 0.2, (20, 7)) + rng.gumbel(size=(len(x), 7))).argmax(1))
+    ours, fit = timed(
+        lambda: semireg.fit(f"y ~ {terms}", data, family="multinomial"), 3, 9, time.process_time
+    )
+    theirs, peer = timed(lambda: sm.MNLogit(data.y, sm.add_constant(x)).fit(disp=0), 3, 9, time.process_time)
+    gap = ((fit.params - peer.params.to_numpy().T.ravel()) / fit.bse).abs().max()
+    report("`tmvi`, 7 classes, 100,000 x 20", ours, "statsmodels", theirs, f"means within {gap:.2f} SD")
+
+
 def cold_start():
     columns = "['age_approx', 'sex', 'anatom_site_general_challenge']"
     read = f"import pandas; d = pandas.read_csv({str(isic_path())!r}).dropna(subset={columns})"
@@ -278,8 +319,19 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     print_row("Work", "semireg", "Peer", "Its time", "Times as fast", "Accuracy", header=True)
-    for benchmark in (isic_point, isic_samplers, german, million, smooth, patients, network, cold_start):
-        if benchmark in (smooth, patients) and not shutil.which("Rscript"):
+    for benchmark in (
+        isic_point,
+        isic_samplers,
+        german,
+        million,
+        smooth,
+        patients,
+        network,
+        survival,
+        classes,
+        cold_start,
+    ):
+        if benchmark in (smooth, patients, survival) and not shutil.which("Rscript"):
             print(f"{benchmark.__name__}: not run, since Rscript is not installed", file=sys.stderr)
         elif benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             benchmark()

@@ -19,6 +19,14 @@ MODELS = {
     "gaussian": ("thickness ~ sex + mlp(age, size, hidden=2)", {"method": "evidence_ard"}),
     "poisson": ("visits ~ age + offset(np.log(years)) + (1 | patient) + (1 | centre)", {"method": "mle"}),
     "negbinomial": ("visits ~ I(age > 50) + (1 | centre)", {"method": semireg.MCMC(2, 200)}),
+    "binomial": ("cbind(visits, 20 - visits) ~ age + (1 | centre)", {"method": "mle"}),
+    "multinomial": (
+        "site ~ age + s(size, k=4)",
+        {"method": "mle", "reference": "torso", "weights": "visits"},
+    ),
+    "gaussian_sigma": ("thickness ~ size + (1 | centre)", {"method": "mle", "sigma": "~ sex"}),
+    "survival": ("Surv(size, malignant) ~ age + strata(sex)", {"method": "mle", "sampling_weights": "years"}),
+    "competing_risks": ("Surv(size, grade, censored='low') ~ age + offset(years / 9)", {"method": "mle"}),
     "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
     "cnn_window": ("malignant ~ age + cnn(slice, window=(-900, 0), size=8, members=1, epochs=3)", {}),
     "cnn_volume_lists": ("malignant ~ age + cnn(scans, volume=True, size=4, members=1, epochs=3)", {}),
@@ -50,7 +58,11 @@ def new_rows():
 
 def results(fit):
     with warnings.catch_warnings(action="ignore", category=semireg.SemiregWarning):
-        found = [fit.predict(with_scans(new_rows()), interval=True, conditional=own) for own in (False, True)]
+        times = [4, 7] if fit.family == "survival" else None
+        found = [
+            fit.predict(with_scans(new_rows()), interval=True, conditional=own, times=times)
+            for own in (False, True)
+        ]
     return np.concatenate([np.ravel(part) for part in (*found, fit.params, fit.conf_int(), fit.scales)])
 
 

@@ -49,6 +49,8 @@ class Weighting(Record, tag="weighting"):
     def applied_to(self, table: Table) -> Table:
         """Sampling weights are scaled to sum to Kish's effective size, on which priors and penalties act."""
         weights = self.read(table)
+        if not weights.any():
+            raise SemiregError(f"the weight {self.column!r} is zero in every row used.")
         if self.sampled:
             weights = weights / weights.max()
             weights *= weights.sum() / (weights @ weights)

@@ -138,6 +138,10 @@ class Family(Record):
         value = response.value
         return min((value > value.min(), value < value.max()), key=np.count_nonzero)
 
+    def copies(self, response: Response) -> Array:
+        """How many independent rows each row stands for, under frequency weights."""
+        return response.weights
+
     def single_outcomes(self, response: Response) -> tuple[Array, Response] | None:
         """If a row pools several binary outcomes: a response with a row for each kind, and its row here."""
         return None

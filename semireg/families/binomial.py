@@ -45,7 +45,9 @@ class Binomial(Family, tag="family.binomial"):
         cases, controls = (_counts(table, name) for name in table.columns)
         trials = cases + controls
         log_choose = gammaln(trials + 1) - gammaln(cases + 1) - gammaln(controls + 1)
-        return Response.of(cases / trials.clip(1), log_choose=log_choose / trials.clip(1)).weighted(trials)
+        return Response.of(
+            cases / trials.clip(1), trials=trials, log_choose=log_choose / trials.clip(1)
+        ).weighted(trials)
 
     def describe(self, column: str) -> str:
         return f"share of the first count in {column}"
@@ -58,6 +60,9 @@ class Binomial(Family, tag="family.binomial"):
 
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
         return logistic_density(eta)
+
+    def copies(self, response: Response) -> Array:
+        return response.weights / response.arrays["trials"].clip(1)
 
     def single_outcomes(self, response: Response) -> tuple[Array, Response]:
         rows, y = np.arange(len(response)).repeat(2), np.tile([1.0, 0.0], len(response))

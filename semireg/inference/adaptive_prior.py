@@ -50,7 +50,7 @@ class _Adjustment(NamedTuple):
 def adapt_prior(laplace: Laplace, columns: LinearColumns, bayesian: bool) -> Laplace:
     """The fit under the adapted prior, given that of the linear terms alone under the plain one."""
     plain = laplace.regression
-    if not plain.family.adapts_prior or not (columns.default & ~columns.constant).any():
+    if not (columns.default & ~columns.constant).any():
         return laplace
     adjustment = _adjustment(laplace, columns)
     for number in range(1, _MOST_ROUNDS + 1):

@@ -33,7 +33,8 @@ def allow_for_dependence(
         is_plain_mle = posterior.is_frequentist and regression.group is None  # stays as in statsmodels
         notice = _overdispersed(regression, ratio, is_widened=not is_plain_mle)
         if not is_plain_mle:
-            copies = None if has_groups or (weights == 1).all() else weights
+            copies = regression.family.copies(regression.response)
+            copies = None if has_groups or (copies <= 1).all() else copies.clip(1)
             posterior = robust(posterior, laplace, None, contrasts, ratio, copies)
         return replace(solution, posterior=posterior, notices=(*solution.notices, notice))
     if solution.refitted:
@@ -48,8 +49,14 @@ def _overdispersed(regression: Regression, ratio: float, is_widened: bool) -> No
         if is_widened
         else "these intervals are too narrow"
     )
+    other = family.overdispersed_alternative
+    advice = (
+        f"Use family={other!r}."
+        if other
+        else "Pass groups=, or add (1 | row) with a column that numbers the rows."
+    )
     return Notice(
         "overdispersion",
         f"the counts are overdispersed: their variance is {ratio:.1f} times what family={family.name!r} "
-        f"assumes, so {consequence}. Use family={family.overdispersed_alternative!r}.",
+        f"assumes, so {consequence}. {advice}",
     )

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import chdtrc
 
+from semireg.families.links import TINY
 from semireg.inference.laplace import Laplace
 
 _LEVEL = 0.005  # of the test, so that well-specified fits are left alone
@@ -16,6 +17,8 @@ def overdispersion(laplace: Laplace) -> float | None:
     random intercept it is conditional on each group's total, which frees it from that intercept.
     """
     regression = laplace.regression
+    if "trials" in regression.response.arrays:
+        return _among_trials(laplace)
     if regression.family.overdispersed_alternative is None:
         return None
     y, weights, rows = regression.response.value, regression.response.weights, regression.response.count
@@ -33,3 +36,30 @@ def overdispersion(laplace: Laplace) -> float | None:
     if df < 1 or excess < (_HARMLESS - 1) * expected.sum() or chdtrc(df, df + excess) > _LEVEL:
         return None
     return float(1 + excess / expected.sum())
+
+
+def _among_trials(laplace: Laplace) -> float | None:
+    """The same for a row's events among its trials, by Dean's (1992) test. A lone trial shows nothing."""
+    regression = laplace.regression
+    if regression.group is not None:
+        return None
+    share, trials, copies = (
+        regression.response.value,
+        regression.response.arrays["trials"],
+        regression.family.copies(regression.response),
+    )
+    risk, design = (
+        regression.family.link.inverse(regression.link(laplace.mode)).clip(TINY, 1 - TINY),
+        regression.design,
+    )
+    variance, error = risk * (1 - risk), share - risk
+    leverage = trials * variance * np.einsum("ij,ij->i", design @ laplace.covariance, design)
+    each = (trials**2 * error**2 + trials * (risk * error - share * (1 - risk))) / variance + (
+        trials - 1
+    ) * leverage
+    # Dividing by the trials keeps the largest rows from ruling the test.
+    excess, expected = copies @ (each / trials.clip(1)), copies @ ((1 - leverage) * (trials > 1))
+    df = copies @ ((1 - leverage) * (1 - 1 / trials.clip(1)))
+    if df < 1 or excess < (_HARMLESS - 1) * expected or chdtrc(df, df + excess) > _LEVEL:
+        return None
+    return float(1 + excess / expected)

@@ -48,7 +48,7 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
     with _blas_threads(context.regression):
         laplace = approximate(context.regression, method.samples_scales)
         notices = problem.notices + _check_separation(laplace, each, method)
-        if method.default_prior is DefaultPrior.WEAK:
+        if method.default_prior is DefaultPrior.WEAK and problem.family.adapts_prior:
             laplace = adapt_prior(laplace, linear_columns(each, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:

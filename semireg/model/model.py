@@ -26,6 +26,7 @@ from semireg.model.profile import TableProfile
 from semireg.terms.base import Columns, Term
 from semireg.terms.intercepts import RandomIntercept
 from semireg.terms.linear import Linear
+from semireg.terms.routed import Routed
 from semireg.terms.strata import Strata
 from semireg.util.arrays import Array, Rows, spans
 from semireg.util.records import Record, require
@@ -80,6 +81,13 @@ class Model(Record, tag="model"):
         require(all(kinds.get(name) == "number" for name in self.profile.names), "columns")
         require(self.terms and isinstance(self.terms[0].bare, Linear), "terms")
         require(self.membership.any(0).all() and (self.membership.sum(1) > 0).all(), "terms")
+        predictors = len(self.membership) if self.family.multi_predictor else None
+        for term in self.terms:
+            is_bare = isinstance(term, Strata | RandomIntercept)
+            require(
+                is_bare or (len(term.loadings) if isinstance(term, Routed) else None) == predictors, "terms"
+            )
+        require(all(0 <= grouping.predictor < len(self.membership) for grouping in self.groupings), "groups")
         if isinstance(self.family, TimeToEvent):
             require(self.family.n_strata == (len(self.strata.seen) if self.strata else 1), "strata")
         require(self.linear.intercept_absorbed_by == self.family.intercept_absorbed_by, "terms")
@@ -223,14 +231,14 @@ class Model(Record, tag="model"):
     def read_outcome(self, data: Data) -> tuple[Array, Response | None]:
         """Which rows of ``data`` have an outcome, and those outcomes as the family codes them.
 
-        They are weighted if ``data`` has the fit's column of weights, and a row of no weight has none.
+        They are weighted if ``data`` has the fit's column of weights.
         """
         source = Source(data)
         weighting = self.weighting if self.weighting and self.weighting.column in source.names else None
         table = read_columns(
             source, ({weighting.column: "value"} if weighting else {}) | self.outcome.outcome_roles
         )
-        known = table.complete() & (weighting.read(table) != 0 if weighting else True)
+        known = table.complete()
         if not known.any():
             return known, None
         table = weighting.applied_to(table.take(known)) if weighting else table.take(known)

@@ -159,7 +159,10 @@ def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
 def _prepare_terms(formula: Formula, table: Table, family: Family) -> tuple[Learner, ...]:
     names = dict.fromkeys([LinearLearner.name, *(call.function for call in formula.calls)])
     kinds = sorted(map(TERMS.choose, names), key=lambda kind: kind.stage)
-    return tuple(learner for kind in kinds for learner in kind.prepare(formula, table, family))
+    learners = tuple(learner for kind in kinds for learner in kind.prepare(formula, table, family))
+    for strata in (one for one in learners if isinstance(one, StrataLearner)):
+        strata.refuse_absorbed(next(one for one in learners if isinstance(one, LinearLearner)), table)
+    return learners
 
 
 def _routed(main: tuple[Learner, ...], formula: Formula, table: Table, family: Family) -> tuple[Learner, ...]:

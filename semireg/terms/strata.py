@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from semireg.data.table import Levels, Table, which_rows
-from semireg.errors import SemiregError
+from semireg.errors import SemiregError, listing
 from semireg.families import Family
 from semireg.families.survival import TimeToEvent
 from semireg.formula.call import Signature
@@ -16,10 +16,12 @@ from semireg.formula.factors import Factor
 from semireg.formula.parser import Formula
 from semireg.terms.base import TERMS, Columns, Description, FitContext, Learner, Stage, Term
 from semireg.terms.coding import Coded, Evaluated
-from semireg.util.arrays import Array
+from semireg.terms.linear_learner import LinearLearner
+from semireg.util.arrays import Array, summing
 from semireg.util.records import require
 
 MAX_STRATA = 50
+_ABSORBED, _INVOLVED = 1e-12, 1e-4  # a direction's variance within strata; a column's part in it
 
 
 class Strata(Term, tag="term.strata"):
@@ -110,6 +112,19 @@ class StrataLearner(Learner):
     @property
     def products(self) -> list[tuple[Expression, ...]]:
         return [self.term.expressions]
+
+    def refuse_absorbed(self, linear: LinearLearner, table: Table) -> None:
+        """Each stratum has a level of its own, so only the prior would speak of such a coefficient."""
+        total = summing(codes := self.term.levels(table).codes, len(self.term.seen))
+        columns = linear.design[:, ~linear.term.constant]
+        within = columns - (total @ columns / total.sum(1)[:, None])[codes]
+        shares, directions = np.linalg.eigh(within.T @ within / table.size)
+        if (absorbed := np.abs(directions[:, shares < _ABSORBED]).max(1, initial=0) > _INVOLVED).any():
+            names = listing(np.array(list(linear.term.coefficients))[absorbed])
+            raise SemiregError(
+                f"{names} cannot be estimated, since it is constant within each stratum of "
+                f"{self.term.label}. Drop it, or the strata."
+            )
 
     def learn(self, context: FitContext) -> FitContext:
         return context.add(self.term, self.term.columns(context.table))

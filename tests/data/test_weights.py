@@ -1,0 +1,143 @@
+"""Frequency weights are repeated rows, as counts of trials are; sampling weights have no scale."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+from cases import OUTCOMES, formula_with, options_of, study
+from entry_points import clinic, mle
+from numpy.testing import assert_allclose
+from sklearn import metrics
+
+import semireg
+from semireg import SemiregError, SemiregWarning
+
+
+def weighted(data):
+    return data.assign(w=np.arange(len(data)) % 4)
+
+
+def repeated(data):
+    return data.loc[data.index.repeat(data.w)]
+
+
+@pytest.mark.parametrize("family", list(OUTCOMES))
+def test_frequency_weights_are_repeated_rows(family):
+    data, options = weighted(study(family, "linear terms", rows=200)), options_of(family)
+    formula = formula_with("linear terms", family=family)
+    fit, expected = (
+        semireg.fit(formula, data, "gauss_vi", weights="w", **options),
+        semireg.fit(formula, repeated(data), "gauss_vi", **options),
+    )
+    assert_allclose(fit.conf_int(), expected.conf_int(), atol=0.003)
+    assert_allclose(fit.evaluate(data), fit.evaluate(repeated(data).drop(columns="w")), atol=1e-6)
+
+
+def test_weights_reach_imputation_and_splits():
+    data = weighted(clinic()).assign(dose=lambda d: (d.dose + d.w).mask(d.index % 9 == 1))
+    options = {"method": "mle", "missing": "impute"}
+    for run in (
+        lambda *a, **o: semireg.fit(*a, **o).params,
+        lambda *a, **o: semireg.cross_validate(*a, **o).scores,
+    ):
+        assert_allclose(
+            run("y ~ age + dose", data, weights="w", **options),
+            run("y ~ age + dose", repeated(data), **options),
+        )
+
+
+def test_a_table_of_counts_needs_no_more_rows_than_cells():
+    table = pd.DataFrame({"arm": ["a", "a", "b", "b"], "y": [1, 0, 1, 0], "n": [3e8, 7e8, 5e8, 5e8]})
+    fit = mle("y ~ arm", table, weights="n")
+    assert fit.odds_ratios()["odds_ratio"].item() == pytest.approx(7 / 3)
+    assert fit.bse.iloc[1] == pytest.approx(np.sqrt((1 / table.n).sum()))
+    with pytest.raises(SemiregError, match="5,000,000"):
+        fit.evaluate(table)
+
+
+def test_sampling_weights_give_the_sandwich_at_any_scale():
+    data = clinic().eval("w = 1 + 2.5 * (y == 0) + age / 50")
+    peer = smf.glm("y ~ age + sex", data, family=sm.families.Binomial(), var_weights=data.w).fit(
+        cov_type="HC0"
+    )
+    fit = mle("y ~ age + sex", data, sampling_weights="w")
+    assert_allclose(fit.params[peer.params.index], peer.params, rtol=1e-6)
+    assert_allclose(fit.bse[peer.params.index], peer.bse, rtol=1e-5)
+    small, large = (
+        semireg.fit("y ~ age + sex", data.assign(w=data.w * k), sampling_weights="w") for k in (1e-3, 1e6)
+    )
+    assert_allclose(small.conf_int(), large.conf_int(), rtol=1e-5)
+    assert_allclose(small.bse, fit.bse, rtol=0.08)
+
+    risk, cut = fit.predict(data), fit.threshold(data)
+    found = fit.evaluate(data, threshold=cut)["estimate"]
+    assert found["auc"] == pytest.approx(metrics.roc_auc_score(data.y, risk, sample_weight=data.w))
+    assert found["brier"] == pytest.approx(metrics.brier_score_loss(data.y, risk, sample_weight=data.w))
+    assert found["ppv"] == pytest.approx(
+        metrics.precision_score(data.y, risk >= cut, sample_weight=data.w), abs=0.005
+    )
+    assert found[["calibration_intercept", "calibration_slope"]].tolist() == pytest.approx([0, 1], abs=1e-3)
+    scores = semireg.cross_validate("y ~ age + sex", data, method="mle", sampling_weights="w").scores
+    assert scores["estimate"]["observed_expected"] == pytest.approx(1, abs=0.05)
+
+
+def test_weights_reach_a_networks_training():
+    """The heavy rows follow the trait and the many light ones oppose it, so only a weighted net learns it."""
+    data = semireg.datasets.simulate_lesions(400, size=8)
+    is_heavy = data.index % 2 == 0
+    data = data.assign(y=data.trait * np.where(is_heavy, 1, -1), w=np.where(is_heavy, 30, 1))
+    formula = "y ~ cnn(image, size=8, last_layer='fixed')"
+    fit = mle(formula, data, family="gaussian", sampling_weights="w")
+    assert fit.predict(data).corr(data.trait) > 0.8
+    assert fit.predict(data).std() > 0.6
+
+
+def trials(spread):
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame({"x": rng.normal(size=60), "n": rng.integers(0, 30, 60)})
+    return data.assign(
+        cases=rng.binomial(data.n, 1 / (1 + np.exp(1 - data.x + spread * rng.normal(size=60))))
+    )
+
+
+def test_counts_of_trials_are_their_single_outcomes():
+    data = trials(0)
+    single = repeated(
+        pd.concat(
+            [data.assign(y=1, w=data.cases), data.assign(y=0, w=data.n - data.cases)], ignore_index=True
+        )
+    )
+    fit, expected = semireg.fit("cbind(cases, n - cases) ~ x", data), semireg.fit("y ~ x", single)
+    assert_allclose(fit.conf_int(), expected.conf_int(), atol=0.003)
+    assert_allclose(fit.evaluate(data), expected.evaluate(single), atol=0.003)
+    assert (fit.family, fit.nobs) == ("binomial", 60)
+
+
+def test_overdispersed_trials_get_robust_intervals():
+    data = trials(1.0).query("n > 0")
+    with pytest.warns(SemiregWarning, match="overdispersed"):
+        fit = semireg.fit("cbind(cases, n - cases) ~ x", data)
+    peer = sm.GLM(
+        np.column_stack([data.cases, data.n - data.cases]), sm.add_constant(data.x), sm.families.Binomial()
+    )
+    assert 1 < fit.bse["x"] / peer.fit(cov_type="HC0").bse["x"] < 1.4
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ age", {"weights": "dose"}, "sampling_weights='dose'"),
+        ("y ~ age", {"weights": "minus"}, "negative"),
+        ("y ~ age", {"weights": "age", "sampling_weights": "dose"}, "not both"),
+        ("y ~ age", {"weights": [1, 2]}, "name of a column"),
+        ("y ~ age", {"weights": "sex"}, "should hold numbers"),
+        ("cbind(y, dose) ~ age", {}, "needs counts"),
+        ("cbind(y, minus) ~ age", {}, "needs counts"),
+        ("cbind(y, age) ~ dose", {"family": "poisson"}, "takes one column"),
+        ("y ~ dose", {"family": "survival"}, r"takes Surv\(time, status\)"),
+    ],
+)
+def test_mistakes_are_named(formula, options, message):
+    with pytest.raises(SemiregError, match=message):
+        mle(formula, clinic().assign(minus=-1), **options)
