@@ -11,6 +11,7 @@ from semireg.inference.methods.toolchain import install_stan
 from semireg.terms.linear_prior import Normal
 lazy from semireg.vision.reading.cache import clear_cache
 lazy from semireg.workflows.comparison import compare
+lazy from semireg.workflows.pooling import pool
 lazy from semireg.workflows.selection import Selection, select_inputs
 lazy from semireg.workflows.validation import CrossValidation, Resampling, cross_validate, resample
 
@@ -36,6 +37,7 @@ __all__ = [
     "fit",
     "install_stan",
     "load",
+    "pool",
     "resample",
     "select_inputs",
 ]

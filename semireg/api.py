@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 from semireg.data.rows import MISSING, check_groups
 from semireg.data.source import Data, Source
 from semireg.data.weights import Weighting
-from semireg.errors import check_choice, check_count, check_flag
+from semireg.errors import SemiregError, check_choice, check_count, check_flag
 from semireg.families import Family
 from semireg.fitted import Fit
 from semireg.formula.freezing import spline_bounds
@@ -42,6 +42,7 @@ class FitOptions(TypedDict, total=False):
     sampling_weights: str | None
     prior: Prior
     missing: Missing
+    imputations: int | None
     device: Device
     seed: int
 
@@ -60,6 +61,7 @@ def fit(
     prior: Prior = None,
     groups: str | None = None,
     missing: Missing = "drop",
+    imputations: int | None = None,
     device: Device = None,
     seed: int = 0,
     progress: bool = True,
@@ -85,8 +87,9 @@ def fit(
             dict from coefficient or term name to ``Normal``. The default is weakly informative.
         groups: A column that names the patient or lesion. No internal split separates its rows, and
             intervals are cluster-robust.
-        missing: ``"drop"`` incomplete rows, ``"raise"`` an error, or ``"impute"`` predictors with their
-            median or most frequent level.
+        missing: ``"drop"`` incomplete rows, ``"raise"`` an error, or ``"impute"`` predictors many times by
+            chained equations, and pool the fits.
+        imputations: How many. By default twice the percentage of incomplete rows, from 10 to 50.
         device: A torch device, for fitting and predicting. None takes a GPU when there is one and it pays.
         seed: The same seed gives the same fit on the same machine.
         progress: Show a progress bar once work passes about a second.
@@ -97,6 +100,10 @@ def fit(
     """
     reading = Reading(family, event, reference, groups, missing, Weighting.of(weights, sampling_weights))
     check_choice("missing", missing, MISSING)
+    if imputations is not None:
+        check_count("imputations", imputations, 2, 1000)
+        if missing != "impute":
+            raise SemiregError("imputations= is for missing='impute'. Pass that too, or leave it out.")
     check_count("seed", seed, 0, 2**32 - 1)
     check_flag("progress", progress)
     if n_jobs is not None:
@@ -117,7 +124,7 @@ def fit(
     if problem.disclosures:
         warn("discloses_patients", f"save() will refuse this model, {refusal(problem.disclosures)}")
     run = Run(int(seed), device, progress, n_jobs)
-    state, training = fit_model(problem, settings, prior, run)
+    state, training = fit_model(problem, settings, prior, run, imputations)
     for notice in state.details.notices:
         notice.warn()
     return Fit(state, training)

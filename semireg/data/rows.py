@@ -8,7 +8,7 @@ import numpy as np
 from semireg.data.schema import Variable, read_columns
 from semireg.data.source import Source
 from semireg.data.table import Levels, Table, Values, is_missing, which_rows
-from semireg.data.weights import Weighting
+from semireg.data.weights import Weighting, copies
 from semireg.errors import SemiregError, listing
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
@@ -57,6 +57,9 @@ def choose_rows(
         reason = f" Missing values: {counts(dropped)}." if dropped else ""
         raise SemiregError(f"too few rows to fit: {table.size} of {total} are complete.{reason}")
     table = weighting.applied_to(table) if weighting else table
+    if table.counts is not None and fillable:
+        size, table = table.size, _with_gaps_apart(table, table.counts)
+        total += table.size - size
     columns = {name: v.in_use() if isinstance(v, Levels) else v for name, v in table.columns.items()}
     imputed = {name: count for name in fillable if (count := int(is_missing(columns[name]).sum()))}
     if empty := [repr(name) for name, count in imputed.items() if count == table.size]:
@@ -65,8 +68,16 @@ def choose_rows(
         Variable.learn(name, columns[name], name in fillable, role == "discrete", table.weights)
         for name, role in predictors.items()
     )
+    gaps = {name: is_missing(columns[name]) for name in imputed}
     columns |= {v.name: v.filled(columns[v.name]) for v in variables if v.name in imputed}
-    return Sample(replace(table, columns=columns), variables, total, dropped, imputed)
+    return Sample(replace(table, columns=columns, gaps=gaps), variables, total, dropped, imputed)
+
+
+def _with_gaps_apart(table: Table, weights: Array) -> Table:
+    """With a row for each observation that lacks a value, since each is imputed on its own."""
+    complete = table.complete()
+    rows = copies(np.where(complete, 1, weights)) if not complete.all() else slice(None)
+    return replace(table.take(rows), weights=np.where(complete, weights, 1.0)[rows])
 
 
 def counts(by_column: dict[str, int]) -> str:

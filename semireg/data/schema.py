@@ -19,7 +19,8 @@ from semireg.util.records import Record, require
 class Variable(Record, tag="variable"):
     """A predictor column: "number", "level" or "image".
 
-    ``typical`` is the mean, or the code of the most frequent level; ``fill`` stands in for missing values.
+    ``typical`` is the mean, or the code of the most frequent level. ``fill`` stands in for a missing value
+    until it is imputed; a model without an imputer keeps it.
     ``low`` and ``high`` are the inner range, and ``outer`` is the outer one: see ``data.ranges``.
     """
 
@@ -44,16 +45,9 @@ class Variable(Record, tag="variable"):
             return cls(name, "image", has_lists=any(isinstance(cell, tuple) for cell in values))
         known = ~np.isnan(values) if impute else slice(None)
         seen, weights = values[known], None if weights is None else weights[known]
-        median = _median(seen, weights, discrete) if impute else None
-        return cls(
-            name,
-            "number",
-            (),
-            float(np.average(seen, weights=weights)),
-            *inner_range(seen),
-            median,
-            outer_range(seen),
-        )
+        mean = float(np.average(seen, weights=weights))
+        fill = (_commonest(seen, weights) if discrete else mean) if impute else None
+        return cls(name, "number", (), mean, *inner_range(seen), fill, outer_range(seen))
 
     def validate(self) -> None:
         if self.kind == "level":
@@ -75,13 +69,9 @@ class Variable(Record, tag="variable"):
         return np.where(is_missing(values), self.fill, values)
 
 
-def _median(values: Array, weights: Array | None, discrete: bool) -> float:
-    lower, upper = (
-        s * float(np.quantile(s * values, 0.5, method="inverted_cdf", weights=weights)) for s in (1, -1)
-    )
-    return (
-        lower if discrete else (lower + upper) / 2
-    )  # halfway between two levels would be a level of its own
+def _commonest(values: Array, weights: Array | None) -> float:
+    distinct, place = np.unique(values, return_inverse=True)
+    return float(distinct[np.bincount(place, weights).argmax()])
 
 
 def empty_table(variables: tuple[Variable, ...]) -> Table:
@@ -99,11 +89,12 @@ def read_new(variables: tuple[Variable, ...], data: Data) -> Table:
     found = {variable.name: variable.read(columns[variable.name]) for variable in variables}
     # Fitting never saw the levels of the rows that it dropped, and those rows get no prediction anyway.
     incomplete = ~Table({v.name: found[v.name] for v in variables if v.fill is None}, index).complete()
+    gaps = {v.name: gap for v in variables if v.fill is not None and (gap := is_missing(found[v.name])).any()}
     for variable in variables:
         if isinstance(values := found[variable.name], Levels):
             values = conform(variable.name, values, variable.levels, index, incomplete)
         found[variable.name] = variable.filled(values)
-    return Table(found, index)
+    return Table(found, index, gaps=gaps)
 
 
 def read_columns(source: Source, roles: Mapping[str, str]) -> Table:

@@ -1,7 +1,7 @@
 """Checked rows: numbers as floats, categories as codes, images as they came."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -68,12 +68,14 @@ class Table:
     """Columns of one length, with the caller's labels for their rows.
 
     A row counts ``weights`` times. If they are ``sampled``, it is still one observation, and not that many.
+    ``gaps`` marks, for each column that has any, the cells that were missing and hold a stand-in.
     """
 
     columns: dict[str, Values]
     index: pd.Index
     weights: Array | None = None
     sampled: bool = False
+    gaps: dict[str, Array] = field(default_factory=dict)
 
     @property
     def counts(self) -> Array | None:
@@ -102,9 +104,22 @@ class Table:
 
     def take(self, rows: Rows) -> Table:
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return Table(
-            columns, self.index[rows], None if self.weights is None else self.weights[rows], self.sampled
-        )
+        weights = None if self.weights is None else self.weights[rows]
+        gaps = {name: own for name, gap in self.gaps.items() if (own := gap[rows]).any()}
+        return Table(columns, self.index[rows], weights, self.sampled, gaps)
+
+    def observed(self, name: str) -> Values:
+        """A column without its stand-ins."""
+        values = self.columns[name]
+        if name not in self.gaps:
+            return values
+        if isinstance(values, Levels):
+            return replace(values, codes=np.where(self.gaps[name], -1, values.codes))
+        return np.where(self.gaps[name], np.nan, values)
+
+    def has_gap(self) -> Array:
+        """Which rows hold a stand-in."""
+        return np.logical_or.reduce([np.zeros(self.size, bool), *self.gaps.values()])
 
     def complete(self) -> Array:
         """Which rows have no missing value."""

@@ -33,6 +33,8 @@ def log_density(state: FitState, design: Design, response: Response, mean: Array
     parameters = posterior.mean[None] if at_estimate else posterior.draws
     centre = design.offset + design.values @ posterior.mean[model.layout.weights]
     variance = np.zeros(len(response)) if at_estimate else posterior.sd(design.values) ** 2
+    if design.unknown is not None:
+        variance = variance + design.unknown.var(0)
     between = (model.group_sds(parameters, posterior.block_sds) ** 2).sum(0)
     parts = []
     for points in product(*map(_representatives, [between, *model.aux(parameters)])):

@@ -48,6 +48,8 @@ class Posterior(Record, tag="posterior"):
 
     A posterior that was stretched to give robust intervals keeps its ``model_covariance``. Means over a
     curved link use that, since they would grow with the stretch.
+
+    If pooled from several ``imputations``, ``between`` is the part of the covariance that lies between them.
     """
 
     mean: Array
@@ -59,6 +61,8 @@ class Posterior(Record, tag="posterior"):
     chains: int = 1
     inverse_df: Array | None = None
     model_covariance: Array | None = None
+    between: Array | None = None
+    imputations: int = 1
 
     def validate(self) -> None:
         size, count = len(self.mean), len(self.draws)
@@ -66,8 +70,9 @@ class Posterior(Record, tag="posterior"):
         require(has_shape(self.draws, count, size), "weights")
         require(self.components is None or len(self.components.loadings) == size, "weights")
         require(count > 1 and self.chains > 0 and count % self.chains == 0, "draws")
+        require(self.between is None or self.imputations > 1, "imputations")
         require(self.df is None or self.df > 0, "rows")
-        for matrix in (self.inverse_df, self.model_covariance):
+        for matrix in (self.inverse_df, self.model_covariance, self.between):
             require(matrix is None or has_shape(matrix, size, size), "weights")
         sds = self.block_sds
         require(sds.ndim == 2 and len(sds) in (1, count) and sds.dtype == float, "prior scales")
@@ -76,6 +81,11 @@ class Posterior(Record, tag="posterior"):
     def is_frequentist(self) -> bool:
         """Whether it is the sampling distribution of a point estimate."""
         return self.df is not None
+
+    @property
+    def df_varies(self) -> bool:
+        """Whether each contrast has degrees of freedom of its own."""
+        return self.inverse_df is not None or self.between is not None
 
     @property
     def is_stretched(self) -> bool:
@@ -130,6 +140,7 @@ class Posterior(Record, tag="posterior"):
             draws=self.draws[:, kept],
             components=self.components and replace(self.components, loadings=self.components.loadings[kept]),
             inverse_df=None if self.inverse_df is None else self.inverse_df[cells],
+            between=None if self.between is None else self.between[cells],
             model_covariance=None if self.model_covariance is None else self.model_covariance[cells],
         )
 
@@ -144,6 +155,7 @@ class Posterior(Record, tag="posterior"):
             components=self.components
             and replace(self.components, loadings=matrix @ self.components.loadings),
             inverse_df=None if self.inverse_df is None else matrix @ self.inverse_df @ matrix.T,
+            between=None if self.between is None else matrix @ self.between @ matrix.T,
             model_covariance=None
             if self.model_covariance is None
             else matrix @ self.model_covariance @ matrix.T,
@@ -183,7 +195,15 @@ class Posterior(Record, tag="posterior"):
         return np.sqrt(_quadratic_form(self.model_covariance, rows)) / self.sd(rows).clip(1e-300)
 
     def degrees(self, rows: Array) -> Array:
-        """The degrees of freedom of each ``rows @ w``."""
+        """The degrees of freedom of each ``rows @ w``; after imputation, Barnard and Rubin's (1999)."""
+        complete = self._complete_degrees(rows)
+        if self.between is None:
+            return complete
+        missing = _quadratic_form(self.between, rows) / _quadratic_form(self.covariance, rows).clip(1e-300)
+        observed = complete * (1 - 2 / (complete + 3)) * (1 - missing).clip(1e-9)
+        return 1 / (missing**2 / (self.imputations - 1) + 1 / observed).clip(1e-12)
+
+    def _complete_degrees(self, rows: Array) -> Array:
         most = self.df or np.inf
         if self.inverse_df is None:
             return np.full(len(rows), most)
@@ -192,7 +212,7 @@ class Posterior(Record, tag="posterior"):
 
     def critical_values(self, rows: Array, probabilities: Sequence[float]) -> Array:
         """Quantiles of t or the normal for each ``rows @ w``: (rows, quantiles), or one row for all."""
-        if self.inverse_df is not None:
+        if self.df_varies:
             return stdtrit(self.degrees(rows)[:, None], probabilities)
         if self.df and self.df < np.inf:
             return stdtrit(self.df, [probabilities])

@@ -14,12 +14,13 @@ from semireg.inference.dependence import allow_for_dependence
 from semireg.inference.design_effect import tuned
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
+from semireg.inference.pooling import pooled_solution
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Regression
 from semireg.inference.separation import runaway_direction
 from semireg.model.allowance import find_allowance
 from semireg.model.group_average import GroupAverage
-from semireg.model.model import Model
+from semireg.model.model import Model, image_readings
 from semireg.model.moderation import variance_share
 from semireg.model.problem import Problem
 from semireg.model.profile import TableProfile
@@ -36,7 +37,9 @@ _WIDE = 300  # columns; products of fewer are too small to hand to threads
 _SEPARATING_SHARE = 0.05  # of the largest coefficient in the direction of separation; smaller are not named
 
 
-def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tuple[FitState, TrainingRows]:
+def fit_model(
+    problem: Problem, method: Method, prior: object, run: Run, imputations: int | None = None
+) -> tuple[FitState, TrainingRows]:
     method.check(type(problem.family))
     sample, regression = problem.sample, Regression.empty(problem.family, problem.response)
     context = FitContext(sample.table, regression, problem.split_groups, method, run, prior)
@@ -51,15 +54,27 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         if method.default_prior is DefaultPrior.WEAK and problem.family.adapts_prior:
             laplace = adapt_prior(laplace, linear_columns(each, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
+    working = None if problem.intercepts.terms else problem.clusters
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
         # Smooths and networks learn beside a real or working random intercept, so as not to take its part.
-        working = None if problem.intercepts.terms else problem.clusters
         grouped = replace(context.regression, group=problem.intercepts.integrated)
         context = _learn(later, replace(context, regression=grouped), steps)
         with _blas_threads(context.regression):
             laplace = tuned(context.regression, working, method.samples_scales)
     with _blas_threads(context.regression):
-        solution = _solve(laplace, problem, method, run)
+        completed = sample.table
+        if problem.imputation and sample.table.gaps:
+            solutions, gammas = [], []
+            for completed, regression in problem.imputation.regressions(context, imputations):  # noqa: B007
+                laplace = tuned(regression, working, method.samples_scales)
+                solutions.append(_solve(laplace, problem, method, run))
+                gammas.append(laplace.gamma)
+            solution, laplace = (
+                pooled_solution(solutions, run.seed),
+                replace(laplace, gamma=np.mean(gammas, 0)),
+            )
+        else:
+            solution = _solve(laplace, problem, method, run)
         posterior, group_effects = problem.intercepts.split(solution.posterior, laplace)
 
     terms, columns = zip(
@@ -76,8 +91,10 @@ def fit_model(problem: Problem, method: Method, prior: object, run: Run) -> tupl
         profile=TableProfile.learn(sample.table, sample.variables),
         allowance=allowance,
         weighting=problem.weighting,
+        imputer=problem.imputation and problem.imputation.imputer(completed, image_readings(terms, columns)),
     )
-    design = model.join(list(columns), posterior)
+    # Training rows are predicted as new ones are, since their imputations have seen the outcome.
+    design = model.over_gaps(list(columns), sample.table, posterior)
     training = TrainingRows.of(problem, steps, laplace, design)
     if group_effects and problem.family.predicts_mean and not problem.family.link.is_linear:
         average = _group_average(model, posterior, group_effects, training, method)

@@ -1,11 +1,13 @@
 """A model: terms and a family. It holds no rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
+from semireg.data.conditionals import as_numbers, as_values
+from semireg.data.imputer import COMPLETIONS, Imputer
 from semireg.data.schema import Variable, empty_table, read_columns, read_new
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels, Table
@@ -28,10 +30,11 @@ from semireg.terms.intercepts import RandomIntercept
 from semireg.terms.linear import Linear
 from semireg.terms.routed import Routed
 from semireg.terms.strata import Strata
-from semireg.util.arrays import Array, Rows, spans
+from semireg.util.arrays import Array, Rows, chunks, spans
 from semireg.util.records import Record, require
 
 _POINTS = 64  # over which the random intercepts of several predictors are averaged
+_INCOMPLETE_ROWS = 256  # completed at a time
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Design:
 
     ``disagreement`` is the SD among ensemble members, and ``novelty`` the highest score of any image.
     ``members`` has, for each ensemble, each member's part of the link scale: (members, rows). With several
-    linear predictors, those and the offset have an axis for them before the rows.
+    linear predictors, those and the offset have an axis for them before the rows. An incomplete row has the
+    mean of its completions, and ``unknown`` says how far each moves its link scale: (completions, rows).
     """
 
     values: Array
@@ -49,6 +53,7 @@ class Design:
     novelty: Array
     members: tuple[Array, ...] = ()
     strata: Array | None = None
+    unknown: Array | None = None
 
     def __getitem__(self, rows: Rows) -> Design:
         return Design(
@@ -58,6 +63,7 @@ class Design:
             self.novelty[rows],
             tuple(effects[..., rows] for effects in self.members),
             None if self.strata is None else self.strata[rows],
+            None if self.unknown is None else self.unknown[..., rows],
         )
 
 
@@ -74,6 +80,7 @@ class Model(Record, tag="model"):
     group_average: GroupAverage | None = None
     variance_share: float | None = None  # see ``model.moderation``
     weighting: Weighting | None = None
+    imputer: Imputer | None = None
 
     def validate(self) -> None:
         kinds = {variable.name: variable.kind for variable in self.variables}
@@ -94,6 +101,13 @@ class Model(Record, tag="model"):
         require(self.layout.n_weights <= MAX_COLUMNS, "weights")
         require(not self.allowance or len(self.allowance.removed) == self.layout.n_weights, "allowances")
         require(not self.group_average or len(self.group_average.sds) == len(self.groupings), "groups")
+        if self.imputer:
+            require(all(kinds.get(r.name) in ("number", "level") for r in self.imputer.regressors), "columns")
+            require(
+                all(v.fill is None or v.name in self.imputer.conditionals for v in self.variables), "columns"
+            )
+            readings = sum(term.bare.width or 1 for term in self.terms if term.image_columns)
+            require(self.imputer.readings == readings, "imputations")
         for term in self.terms:
             require(all(kinds.get(name) == "image" for name in term.image_columns), "columns")
             tabular = [name for expression in term.expressions for name in expression.columns]
@@ -161,7 +175,56 @@ class Model(Record, tag="model"):
         return zip(self.terms, self.spans, strict=True)
 
     def design(self, table: Table, posterior: Posterior) -> Design:
-        return self.join([term.columns(table) for term in self.terms], posterior)
+        return self.over_gaps([term.columns(table) for term in self.terms], table, posterior)
+
+    def over_gaps(self, parts: list[Columns], table: Table, posterior: Posterior) -> Design:
+        """As ``join``, with each incomplete row averaged over its completions."""
+        design = self.join(parts, posterior)
+        if self.imputer is None or not table.gaps:
+            return design
+        values, offset, variance = design.values.copy(), design.offset.copy(), design.disagreement**2
+        unknown, incomplete = np.zeros((COMPLETIONS, *offset.shape)), np.flatnonzero(table.has_gap())
+        readings, weights = image_readings(self.terms, parts), posterior.mean[self.layout.weights]
+        for rows in (incomplete[part] for part in chunks(len(incomplete), _INCOMPLETE_ROWS)):
+            completed, each = (
+                self.imputer.completions(table.take(rows), readings[rows]),
+                rows.repeat(COMPLETIONS),
+            )
+            moves, drift = np.zeros((len(each), len(weights))), self.zero_offset(len(each))
+            for term, old, span in zip(self.terms, parts, self.spans, strict=True):
+                if term.inputs & table.gaps.keys():
+                    new = term.columns(completed)
+                    moves[:, span] = new.values - old.values[each]
+                    drift += new.offset - np.broadcast_to(old.offset, offset.shape)[..., each]
+            if self.allowance:
+                drift += self.link(moves, self.allowance.unread_weights)
+            by_row = (*offset.shape[:-1], len(rows), COMPLETIONS)
+            shifts = (drift + self.link(moves, weights)).reshape(by_row)
+            mean_moves = moves.reshape(len(rows), COMPLETIONS, -1).mean(1)
+            values[rows] += mean_moves
+            offset[..., rows] += drift.reshape(by_row).mean(-1)
+            unknown[..., rows] = np.moveaxis(shifts - shifts.mean(-1, keepdims=True), -1, 0)
+            # The weights of what is lacking are uncertain too.
+            moves -= mean_moves.repeat(COMPLETIONS, 0)
+            doubts = np.array([posterior.sd(moves * own) ** 2 for own in self.membership]).reshape(by_row)
+            variance[..., rows] += shifts.var(-1) + doubts.mean(-1)
+        return replace(design, values=values, offset=offset, disagreement=np.sqrt(variance), unknown=unknown)
+
+    def completed(self, table: Table) -> Table:
+        """With one draw in each gap, which serves for an average over many rows."""
+        if self.imputer is None or not table.gaps:
+            return table
+        incomplete, columns = np.flatnonzero(table.has_gap()), dict(table.columns)
+        drawn = {name: as_numbers(columns[name]) for name in table.gaps}
+        images = [term for term in self.terms if term.image_columns]
+        for rows in (incomplete[part] for part in chunks(len(incomplete), _INCOMPLETE_ROWS)):
+            own, places = table.take(rows), np.arange(len(rows))
+            readings = np.hstack([np.empty((len(rows), 0)), *(_reading(t, t.columns(own)) for t in images)])
+            found = self.imputer.completions(own, readings).take(places * COMPLETIONS + places % COMPLETIONS)
+            for name, values in drawn.items():
+                values[rows] = as_numbers(found.columns[name])
+        columns |= {name: as_values(values, columns[name]) for name, values in drawn.items()}
+        return replace(table, columns=columns, gaps={})
 
     def join(self, parts: list[Columns], posterior: Posterior) -> Design:
         """The design, given each term's columns."""
@@ -254,6 +317,16 @@ class Model(Record, tag="model"):
         levels = self.strata.levels(table.take(complete))
         codes[complete] = levels.codes
         return replace(levels, codes=codes)
+
+
+def image_readings(terms: Sequence[Term], parts: Sequence[Columns]) -> Array:
+    """What the images say of each row, as columns that help to impute its gaps."""
+    found = [_reading(term, own) for term, own in zip(terms, parts, strict=True) if term.image_columns]
+    return np.hstack([np.empty((len(parts[0].values), 0)), *found])
+
+
+def _reading(term: Term, own: Columns) -> Array:
+    return own.values[:, : term.bare.width] if term.width else np.reshape(own.offset, (-1, 1))
 
 
 def outcome_table(outcome: Expression, table: Table, strata: Levels | None = None) -> Table:

@@ -18,6 +18,7 @@ from semireg.formula.expression import Expression
 from semireg.formula.outcome import Compound
 from semireg.formula.parser import Formula
 from semireg.inference.sandwich import eventful_clusters
+from semireg.model.imputation import Imputation
 from semireg.model.model import outcome_table
 from semireg.terms import TERMS, Learner
 from semireg.terms.disclosure import disclosures
@@ -74,6 +75,7 @@ class Problem:
     clusters: Array | None
     weighting: Weighting | None
     copies: Array | None
+    imputation: Imputation | None
 
     @property
     def split_groups(self) -> Array | None:
@@ -118,7 +120,10 @@ def read_sample(formula: Formula, source: Source, reading: Reading) -> Sample:
     groups, weighting = reading.groups, reading.weighting
     check_groups(groups, formula.outcome.columns)
     grouping = dict.fromkeys([*formula.grouping(), *([groups] if groups is not None else [])], "group")
-    others = formula.outcome.outcome_roles | grouping
+    # A row's stratum is part of its outcome, so it is not imputed either.
+    calls = formula.calls_to(StrataLearner.name)
+    strata = {name: "value" for call in calls for e in call.expressions for name in e.columns}
+    others = strata | formula.outcome.outcome_roles | grouping
     return choose_rows(source, formula.roles(), others, reading.missing, weighting)
 
 
@@ -132,6 +137,9 @@ def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
             raise SemiregError(f"the outcome {label} must be one column.")
     family = kind.learn(observed, outcome.label, reading.choices(formula))
     response, copies = family.encode(observed, outcome.label).times(table.weights), table.counts
+    imputation = Imputation.of(formula, sample, family, response, reading.groups)
+    if imputation and table.gaps:
+        sample = replace(sample, table=(table := imputation.for_learning()))
     if (response.weights != 1).any():  # a row of several trials is several observations too
         sample = replace(sample, table=(table := replace(table, weights=response.weights)))
 
@@ -153,6 +161,7 @@ def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
         clusters,
         reading.weighting,
         copies,
+        imputation,
     )
 
 

@@ -1,7 +1,8 @@
 """What a fit keeps of the rows that it used. It stays in memory, and is never saved."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import pandas as pd
@@ -31,7 +32,7 @@ class TrainingRows:
     """``group_codes`` are those of the random intercepts.
 
     ``digests`` are of each row's tabular predictors, and ``image_digests`` has an array for each image term.
-    ``memorised`` says that a network's readings are of rows that it trained on.
+    ``memorised`` says that a network's readings are of rows that it trained on. ``table`` has no images.
     """
 
     index: pd.Index
@@ -42,6 +43,7 @@ class TrainingRows:
     image_digests: tuple[Array, ...]
     memorised: bool
     cross_fitting: CrossFitting
+    table: Table
 
     @classmethod
     def of(cls, problem: Problem, steps: Sequence[Step], laplace: Laplace, design: Design) -> TrainingRows:
@@ -66,7 +68,12 @@ class TrainingRows:
         )
         memorised = any(step.learner.memorises for step in steps)
         codes = problem.intercepts.codes
-        return cls(table.index, problem.response, design, codes, digests, images, memorised, cross_fitting)
+        # The table's numbers may be views of the caller's arrays, which can change after the fit.
+        columns = {v.name: copy(table.columns[v.name]) for v in problem.sample.variables if v.kind != "image"}
+        own = replace(table, columns=columns)
+        return cls(
+            table.index, problem.response, design, codes, digests, images, memorised, cross_fitting, own
+        )
 
     @property
     def has_networks(self) -> bool:
@@ -74,4 +81,4 @@ class TrainingRows:
 
 
 def tabular_digests(variables: tuple[Variable, ...], table: Table) -> Array:
-    return row_digests((table.columns[v.name] for v in variables if v.kind != "image"), table.size)
+    return row_digests((table.observed(v.name) for v in variables if v.kind != "image"), table.size)

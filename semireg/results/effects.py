@@ -35,7 +35,8 @@ def _effects(state: FitState, data: Data, alpha: float) -> Report:
     model, probabilities = state.model, [*limits(alpha), *_QUARTILES]
     table = read_new(model.variables, data)
     labels = [label for term in model.terms for label in term.contribution_labels]
-    result, complete = np.full((table.size, len(labels), 4), np.nan), np.flatnonzero(table.complete())
+    result = np.full((table.size, len(labels), 4), np.nan)
+    complete = np.flatnonzero(table.complete() & ~(table.has_gap() & (model.imputer is not None)))
     for rows in (complete[part] for part in chunks(len(complete), BATCH)):
         for place, (part, span) in enumerate(_contributions(model, table.take(rows))):
             values = np.pad(part.values, ((0, 0), (span.start, 0)))

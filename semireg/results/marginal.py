@@ -71,7 +71,7 @@ class _Effect(NamedTuple):
 def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
     model, posterior, probabilities = state.model, state.posterior, coefficients.limits(alpha)
     table = read_new(model.variables, data)
-    table = table.take(complete_rows(list(table.columns.items()), table.size))
+    table = model.completed(table.take(complete_rows(list(table.columns.items()), table.size)))
     strata = model.strata.inputs if model.strata else ()  # each has its own baseline, and no effect
     changes = [
         change

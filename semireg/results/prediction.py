@@ -136,6 +136,8 @@ def batches(state: FitState, table: Table) -> Iterator[tuple[Rows, Table, Design
 def summarise(state: FitState, design: Design, codes: Array | None, request: Request) -> Array:
     """The mean and then each quantile: (rows, statistics, classes). ``codes`` name the rows' known groups."""
     model, posterior, family = state.model, state.posterior, state.model.family
+    if design.unknown is not None:
+        return _over_completions(state, design, design.unknown, codes, request)
     if request.outcome:
         return _new_outcome(state, design, codes, request)
     averaged = bool(model.groupings) and not family.link.is_linear
@@ -154,6 +156,25 @@ def summarise(state: FitState, design: Design, codes: Array | None, request: Req
     if link and model.variance_share is not None:
         found[:, 0] = moderated_mean(family.link, posterior, design, model.variance_share)
     return found[..., None]
+
+
+def _over_completions(
+    state: FitState, design: Design, unknown: Array, codes: Array | None, request: Request
+) -> Array:
+    """An incomplete row's mean is averaged over what it lacks. Its ``disagreement`` widens its interval."""
+    design = replace(design, unknown=None)
+    found = summarise(state, design, codes, request)
+    incomplete = np.flatnonzero(unknown.any(tuple(range(unknown.ndim - 1))))
+    for rows in (incomplete[part] for part in chunks(len(incomplete), BATCH // len(unknown))):
+        each = np.tile(rows, len(unknown))
+        completed = replace(
+            design[each], offset=np.concatenate(design.offset[..., rows] + unknown[..., rows], -1)
+        )
+        means = summarise(
+            state, completed, None if codes is None else codes[each], Request([], request.linear)
+        )
+        found[rows, 0] = means.reshape(len(unknown), len(rows), -1).mean(0)
+    return found
 
 
 def _as_reported(state: FitState, design: Design) -> Design:
@@ -193,7 +214,7 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
             alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
         ):
             eta = link_draws(state, design[rows], codes[rows])
-            if posterior.inverse_df is not None and new.all():  # the draws are normal, the interval is t's
+            if posterior.df_varies and new.all():  # the draws are normal, the interval is t's
                 wider = widening(
                     _by_predictor(state, posterior.degrees, design[rows]), request.probabilities[-1]
                 )

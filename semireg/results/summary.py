@@ -155,6 +155,7 @@ def _about(state: FitState) -> _Section:
     rows = f"{details.nobs:,} used, {details.total - details.nobs:,} dropped"
     rows += f" (missing: {counts(details.dropped)})" if details.dropped else ""
     rows += f"; imputed: {counts(details.imputed)}" if details.imputed else ""
+    rows += f"; {count} imputations pooled" if (count := state.posterior.imputations) > 1 else ""
     rows += f"; they stand for {details.observations:,} observations" if details.observations else ""
     sampled_by = model.weighting.column if model.weighting and model.weighting.sampled else None
     rows += f"; sampling weights: {sampled_by}" if sampled_by else ""
@@ -202,7 +203,7 @@ def _coefficients(state: FitState, bounds: list[float]) -> _Section:
         )
     ]
     if df is not None:
-        letter = "t" if df < np.inf or state.posterior.inverse_df is not None else "z"
+        letter = "t" if df < np.inf or state.posterior.df_varies else "z"
         header[3:3] = [letter, f"P>|{letter}|"]
         for row, ratio, p in zip(
             rows, found["mean"] / found["sd"], coefficients.p_values(state), strict=True

@@ -1,0 +1,67 @@
+"""One posterior from those of several imputed tables."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from semireg.inference.methods.base import Solution
+from semireg.inference.posterior import Posterior
+from semireg.util.arrays import Array
+
+
+def pooled_posterior(each: Sequence[Posterior], seed: int) -> Posterior:
+    """Rubin's rules. Bayesian posteriors are mixed, with their means spread out to give the same variance."""
+    first, count, means = each[0], len(each), np.array([one.mean for one in each])
+    mean, within = means.mean(0), np.mean([one.covariance for one in each], axis=0)
+    # A scale that is held at its estimate has no variance to add to.
+    apart: Array = (means - mean) * (within.diagonal() > 0) * np.sqrt((count + 1) / (count - 1))
+    between = apart.T @ apart / count
+    if first.is_frequentist:
+        sds = np.exp(np.mean([np.log(one.typical_block_sds[0]) for one in each], axis=0))
+        df = min(one.df or np.inf for one in each)
+        forms = [one.inverse_df for one in each if one.inverse_df is not None]
+        return replace(
+            Posterior.normal(mean, within + between, sds, seed, df),
+            inverse_df=np.mean(forms, axis=0) if forms else None,
+            between=between,
+            imputations=count,
+        )
+    draws = _mixed([one.draws - one.mean + shift for one, shift in zip(each, apart, strict=True)])
+    block_sds = _mixed([np.broadcast_to(p.block_sds, (len(p.draws), p.block_sds.shape[1])) for p in each])
+    unstretched = [one.covariance if one.model_covariance is None else one.model_covariance for one in each]
+    return Posterior(
+        mean,
+        within + between,
+        draws - draws.mean(0) + mean,
+        block_sds,
+        chains=first.chains if len(draws) == len(first.draws) else 1,
+        model_covariance=np.mean(unstretched, axis=0) + between
+        if any(p.is_stretched for p in each)
+        else None,
+        imputations=count,
+    )
+
+
+def _mixed(each: Sequence[Array]) -> Array:
+    """Draws from each in turn, two at a time so that antithetic pairs stay together."""
+    count = min(map(len, each))
+    turn, mixed = np.arange(count) // 2 % len(each), each[0][:count].copy()
+    for number, own in enumerate(each):
+        mixed[turn == number] = own[:count][turn == number]
+    return mixed
+
+
+def mean_diagnostics(each: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {name: float(np.mean([own[name] for own in each if name in own])) for name in each[0]}
+
+
+def pooled_solution(each: Sequence[Solution], seed: int) -> Solution:
+    return Solution(
+        pooled_posterior([one.posterior for one in each], seed),
+        mean_diagnostics([one.diagnostics for one in each]),
+        all(one.converged for one in each),
+        tuple({notice.code: notice for one in each for notice in one.notices}.values()),
+        {name: _mixed([one.sampler[name] for one in each]) for name in each[0].sampler},
+        each[-1].refitted,
+    )

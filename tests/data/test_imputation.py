@@ -1,0 +1,117 @@
+"""Multiple imputation, and pooling."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from entry_points import mle, reloaded
+from imputation import results, study
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import semireg
+from semireg import SemiregError
+from semireg.datasets import simulate_cohort
+from semireg.storage.encoding import encode
+
+
+def imputed(formula, data, method="mle", **options):
+    return semireg.fit(formula, data, method, missing="impute", **{"imputations": 4, **options})
+
+
+def test_pooling_matches_mice(shared_data):
+    tables = pd.read_csv(shared_data / "r" / "nhanes_imputed5.csv")
+    each = tables.groupby(tables.filter(like="imp").columns[0])
+    fit = reloaded(semireg.pool(mle("chl ~ age + bmi", table, family="gaussian") for _, table in each))
+    assert_allclose(fit.params, [-41.7748, 37.7111, 6.38728], 1e-5)
+    assert_allclose(fit.bse, [56.8816, 9.84386, 1.72378], 1e-5)
+    assert_allclose(
+        (fit.conf_int()[1] - fit.params) / fit.bse, stats.t.ppf(0.975, [12.2037, 7.84437, 15.5703]), 1e-5
+    )
+
+
+def test_imputation_agrees_with_mice(shared_data):
+    fit = mle(
+        "type ~ glu + bp + skin + bmi + age",
+        pd.read_csv(shared_data / "r" / "pima_missing.csv"),
+        missing="impute",
+    )
+    se = np.array([1.334, 0.005815, 0.01472, 0.02324, 0.03624, 0.01368])
+    assert_allclose(
+        (fit.params - [-8.654, 0.03712, -0.008702, -0.004472, 0.09592, 0.02788]) / se, 0, atol=0.3
+    )
+    assert_allclose(fit.bse, se, 0.15)
+
+
+@pytest.mark.parametrize("method", ["mle", "gauss_vi"])
+def test_pool_follows_rubins_rules(method):
+    data, rng = study(0), np.random.default_rng(0)
+    tables = [data.fillna({"confounder": pd.Series(rng.normal(size=len(data)))}) for _ in range(3)]
+    fits = [semireg.fit("y ~ exposed * confounder", table, method) for table in tables]
+    params, pooled = pd.DataFrame([fit.params for fit in fits]), semireg.pool(fits)
+    assert_allclose(pooled.params, params.mean())
+    assert_allclose(pooled.bse**2, np.mean([fit.bse**2 for fit in fits], 0) + params.var() * 4 / 3)
+    assert_allclose(pooled.draws().std(), pooled.bse, 0.03)
+    with pytest.raises(SemiregError, match="learnt from the imputed"):
+        semireg.pool(mle("y ~ scale(confounder)", table) for table in tables)
+
+
+def test_a_missing_confounder_is_still_adjusted_for():
+    found = results(30, imputations=5)
+    assert abs(found["log odds ratio"]) < 0.12 and found.iloc[1:].min() > 0.85
+
+
+@pytest.mark.parametrize("method", ["mle", "gauss_vi"])
+def test_an_incomplete_row_is_averaged_over_what_it_lacks(method):
+    data = study(1)
+    fit = reloaded(imputed("y ~ exposed + confounder", data, method))
+    rows = pd.DataFrame({"exposed": [1, 1, np.nan], "confounder": [np.nan, 0.4, np.nan]})
+    found = fit.predict(rows, interval=True)
+    assert found["mean"][[0, 2]].tolist() == pytest.approx(
+        [data.y[data.exposed == 1].mean(), data.y.mean()], abs=0.04
+    )
+    assert (found.upper - found.lower).iloc[0] > 2 * (found.upper - found.lower).iloc[1]
+    assert_allclose(fit.predict(rows[:1], interval=True), found[:1])
+
+
+def test_a_saved_model_holds_no_value_of_any_patient():
+    def numbers(tree):
+        if isinstance(tree, dict | list):
+            return [x for item in (tree.values() if isinstance(tree, dict) else tree) for x in numbers(item)]
+        return np.ravel(tree).tolist() if isinstance(tree, float | np.ndarray) else []
+
+    data = study(2)[:201]
+    held = numbers(encode(imputed("y ~ exposed + confounder", data)._state.model))
+    assert len(held) > 100 and not data.confounder.isin(held).any()
+
+
+def test_held_out_predictions_do_not_use_the_imputations_that_saw_the_outcome():
+    data = study(3)
+    data.loc[100:, "confounder"] = np.nan
+    fit = imputed("y ~ confounder", data)
+    assert np.ptp(fit.fittedvalues[100:]) < 1e-9
+    assert_allclose(fit.fittedvalues, fit.predict(data))
+    assert "400 of these 400 rows are training rows" in repr(fit.evaluate(data))
+
+
+@pytest.mark.filterwarnings("ignore::semireg.SemiregWarning")
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        ("grade ~ age * sex + site", {"family": "ordinal", "groups": "patient"}),
+        ("grade ~ age + sex", {"family": "multinomial"}),
+        ("thickness ~ s(age) + sex", {"family": "gaussian", "sigma": "~ sex"}),
+        ("visits ~ age + sex + offset(np.log(years)) + (1 | centre)", {"family": "poisson"}),
+        ("Surv(years, malignant) ~ age + site + strata(sex)", {}),
+        ("cbind(visits, w) ~ age + sex", {}),
+        ("malignant ~ age + sex", {"weights": "w"}),
+        ("malignant ~ age + sex", {"sampling_weights": "w"}),
+    ],
+)
+def test_every_family_is_near_its_fit_to_the_whole_table(formula, options):
+    whole = simulate_cohort(400).assign(w=1 + np.arange(400) % 3)
+    gaps = whole.assign(age=whole.age.mask(whole.index % 7 == 0), site=whole.site.mask(whole.index % 9 == 0))
+    full, fit = mle(formula, whole, **options), imputed(formula, gaps, **options)
+    assert (abs(fit.params - full.params) < 1.2 * full.bse).all()
+    assert_allclose(fit.bse, full.bse, 0.4)
+    times = {"times": 1} if "Surv" in formula else {}
+    assert np.isfinite(reloaded(fit).predict(gaps[:10], interval=True, **times)).all(axis=None)
