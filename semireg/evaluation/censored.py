@@ -1,13 +1,14 @@
 """Scores of survival predictions, which allow for censoring. Each takes the rows' weights itself."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from semireg.errors import SemiregError
 from semireg.evaluation.held_out import HeldOut, binary_rows
 from semireg.evaluation.metric import Kind, Metric
-from semireg.evaluation.ranks import outranked, tied_ranks
+from semireg.evaluation.ranks import outranked, tied_ranks, with_ties_restored
 from semireg.families.response import Response
 from semireg.families.risk_sets import CoxScores, RiskSets
 from semireg.families.survival import TimeToEvent
@@ -19,16 +20,18 @@ _SINGULAR = 1e-7
 
 def censored_metrics(rows: HeldOut, family: TimeToEvent) -> dict[str, Metric]:
     """With competing risks, each score is there for each cause."""
-    response, found = rows.response, {}
+    response, found = rows.response, dict[str, Metric]()
     sets, horizon = RiskSets.of(response), Horizon(response, family.times[0]) if family.times else None
     assert rows.scores is not None
     for k, cause in enumerate(family.causes):
         is_event = response.value == k + 1
         own = {
-            "concordance": _concordance(sets, is_event, response.weights, rows.scores[:, k]),
+            "concordance": with_ties_restored(
+                partial(_concordance, sets, is_event, response.weights), rows.scores[:, k], rows.patterns
+            ),
             "calibration_slope": _calibration_slope(sets, is_event, response.weights, rows.scores[:, k]),
         }
-        own |= horizon.metrics(k + 1, rows.mean[:, k]) if horizon else {}
+        own |= horizon.metrics(k + 1, rows.mean[:, k], rows.patterns) if horizon else {}
         found |= {f"{name}[{cause}]" if family.multi_predictor else name: one for name, one in own.items()}
     return found
 
@@ -104,13 +107,13 @@ class Horizon:
         still_followed = np.append(1, np.cumprod(1 - self.hazard))[self.sets.last]
         self.weights = self.base * ~self.lost / still_followed
 
-    def metrics(self, cause: int, risk: Array) -> dict[str, Metric]:
+    def metrics(self, cause: int, risk: Array, patterns: Array | None) -> dict[str, Metric]:
         y, total = self.early & (self.cause == cause), self.base.sum()
         brier, observed = self._mean((y - risk) ** 2), self._mean(y * 1.0)
         expected = self.base @ risk / total
         ratio = observed[0] / expected
         return {
-            "auc": self._auc(y, tied_ranks(risk)),
+            "auc": with_ties_restored(partial(self._auc, y), risk, patterns),
             "brier": Metric.linearised(*brier, Kind.POSITIVE),
             "observed_expected": Metric.linearised(
                 ratio, (observed[1] - ratio * self.base * (risk - expected) / total) / expected, Kind.POSITIVE
@@ -122,7 +125,8 @@ class Horizon:
         estimate = float(shares @ values)
         return estimate, self._with_censoring(shares * (values - estimate))
 
-    def _auc(self, y: Array, ranks: Array) -> Metric:
+    def _auc(self, y: Array, risk: Array) -> Metric:
+        ranks = tied_ranks(risk)
         cases, controls = (self.weights * side / (self.weights @ side) for side in (y, ~y))
         by_rank = [np.bincount(ranks, side) for side in (controls, cases)]
         controls_below, cases_below = ((mass.cumsum() - mass / 2)[ranks] for mass in by_rank)

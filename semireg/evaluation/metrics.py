@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -9,7 +10,7 @@ from scipy import sparse
 from semireg.evaluation.censored import censored_metrics
 from semireg.evaluation.held_out import HeldOut, binary_rows
 from semireg.evaluation.metric import Kind, Metric
-from semireg.evaluation.ranks import tied_ranks
+from semireg.evaluation.ranks import tied_ranks, with_ties_restored
 from semireg.families.survival import TimeToEvent
 from semireg.inference.canonical import solve_canonical
 from semireg.util.arrays import Array, spans
@@ -18,7 +19,6 @@ KNOTS = 512  # on the link scale, between which a calibration's bootstrap shares
 _TOLERANCE = 1e-8  # of a calibration's coefficients
 _BOOTSTRAP_TOLERANCE = 1e-5
 _SINGULAR = 1e-7  # a calibration with less information in any direction is undefined
-_MATERIAL = 0.01  # below this loss to broken ties, a concordance stays that of the predictions themselves
 
 
 METRICS: dict[str, Callable[[HeldOut], Metric]] = {
@@ -164,19 +164,7 @@ def concordance(y: Array, score: Array) -> Metric:
 
 
 def _with_ties_restored(rows: HeldOut) -> Metric:
-    """The concordance, in which rows with the same predictors tie even if different folds predicted them.
-
-    A fold with more events leaves a fit with lower risks, so folds break such ties against the outcome.
-    """
-    metric = concordance(rows.y, rows.expected)
-    if rows.patterns is None:
-        return metric
-    pattern = np.unique(rows.patterns, return_inverse=True)[1]
-    broken = pattern * len(pattern) + tied_ranks(rows.expected)
-    lost = concordance(rows.y, pattern).estimate - concordance(rows.y, broken).estimate
-    if not abs(lost) > _MATERIAL:
-        return metric
-    return replace(metric, estimate=metric.estimate + lost, of=lambda totals: metric.of(totals) + lost)
+    return with_ties_restored(partial(concordance, rows.y), rows.expected, rows.patterns)
 
 
 def _calibration(rows: HeldOut, slope: bool) -> Metric:

@@ -1,9 +1,14 @@
 """The order of scores."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
+from semireg.evaluation.metric import Metric
 from semireg.util.arrays import Array
 
+_MATERIAL = 0.01  # below this loss to broken ties, a concordance stays that of the predictions themselves
 _TIED = 1e-13  # the relative difference that rounding makes between identical patients
 
 
@@ -13,6 +18,24 @@ def tied_ranks(score: Array) -> Array:
     ordered, codes = score[order], np.zeros(len(score), np.intp)
     codes[order[1:]] = np.cumsum(np.diff(ordered) > _TIED * np.abs(ordered[1:]))
     return codes
+
+
+def with_ties_restored(
+    concordance: Callable[[Array], Metric], score: Array, patterns: Array | None
+) -> Metric:
+    """The concordance, in which rows with the same predictors tie even if different folds predicted them.
+
+    A fold with more events leaves a fit with lower risks, so folds break such ties against the outcome.
+    """
+    metric = concordance(score)
+    if patterns is None:
+        return metric
+    pattern = np.unique(patterns, return_inverse=True)[1]
+    broken = pattern * len(pattern) + tied_ranks(score)
+    lost = concordance(pattern).estimate - concordance(broken).estimate
+    if not abs(lost) > _MATERIAL:
+        return metric
+    return replace(metric, estimate=metric.estimate + lost, of=lambda totals: metric.of(totals) + lost)
 
 
 def outranked(

@@ -181,7 +181,7 @@ class TimeToEvent(Family):
             total = np.array([(rows(before, cell) + into * rows(rate, cell)).sum(0) for cell, into in places])
             return np.exp(-total) if self.which == "survival" else -np.expm1(-total)
 
-        found, passed, so_far = {}, 0, 0.0
+        found, passed, so_far = {}, 0, np.zeros(1)
         for cell, into in sorted(places):
             so_far = sum((accrued(whole, grid.widths[whole]) for whole in range(passed, cell)), so_far)
             found[cell, into], passed = so_far + accrued(cell, into), cell

@@ -131,7 +131,7 @@ def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
     kind, sample = reading.kind(formula), read_sample(formula, source, reading)
     table, outcome = sample.table, formula.outcome.freeze(sample.table)
     strata = Strata.of(formula, table) if kind.outcome_function == "Surv" else None
-    observed = outcome_table(outcome, table, strata and strata.levels(table))
+    observed = outcome_table(outcome, table, strata.levels(table) if strata else None)
     for label, values in observed.columns.items():
         if not isinstance(values, Levels) and values.ndim > 1:
             raise SemiregError(f"the outcome {label} must be one column.")

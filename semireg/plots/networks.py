@@ -11,7 +11,7 @@ from semireg.errors import SemiregError
 from semireg.model.state import FitState
 from semireg.plots import canvas
 from semireg.plots.canvas import AxesArray, Panels
-from semireg.results.image_shares import image_column, image_term
+from semireg.results.image_shares import image_column, image_part, image_term
 from semireg.util.arrays import Array
 from semireg.vision.reading.lists import Cells, as_lists
 
@@ -41,7 +41,7 @@ def saliency(
     state: FitState, data: Data, column: str | None, part: Hashable | None, ax: Panels | None
 ) -> AxesArray:
     term, weights = image_term(state, column, part)
-    table, family = image_column(state, term, data), state.model.family
+    table, part = image_column(state, term, data), image_part(state, column) if part is None else part
     count = len(Cells.of(table.raw(term.column), table.rows).values)
     if not (1 <= count <= MOST_IMAGES and table.complete().all()):
         raise SemiregError(
@@ -52,7 +52,7 @@ def saliency(
     grid = canvas.panels(ax, 2 * count, 1.7, 1.9, 4 if count in (2, 4) else 6).reshape(-1, 2)
     for (plain, marked), number in zip(grid, lists.callers_order, strict=True):
         image, strength, row = lists.images[number], maps[number], lists.owners[number]
-        notes = [canvas.text(f"For {family.parts[0] if part is None else part}")] * family.multi_predictor
+        notes = [] if part is None else [canvas.text(f"For {part}")]
         if lists.counts[row] > 1:
             notes.append(f"Image {lists.places[number] + 1}: share {shares[number]:.0%}")
         if strength.ndim == 3:

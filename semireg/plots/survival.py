@@ -1,6 +1,7 @@
 """Predicted survival beside Kaplan-Meier's estimate, with the numbers at risk."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 lazy from matplotlib import ticker
@@ -98,7 +99,7 @@ def _levels(data: Data, by: str, used: Array) -> Levels:
 def _table_line(
     ax: Axes, line: int, name: str, ticks: list[float], counts: list[float], colour: object
 ) -> None:
-    style = {
+    style: dict[str, Any] = {
         "textcoords": "offset points",
         "va": "top",
         "fontsize": "small",

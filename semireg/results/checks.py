@@ -32,7 +32,9 @@ def check(state: FitState, training: TrainingRows) -> Report:
     found = [row for name in state.model.family.assumptions for row in CHECKS[name](state, training)]
     table = pd.DataFrame(found, columns=list(Check._fields)).set_index("name").rename_axis(None)
     note = f"ok is False where the data speak against the assumption at the {LEVEL:.0%} level."
-    return Report.of(table, state.model.modelled, notes=[note] if found else ["This family has no check."])
+    return Report.of(
+        table, state.model.modelled, notes=[note] if found else ["This model has nothing to check."]
+    )
 
 
 def _chi_square(name: str, statistic: float, df: int) -> Check:
@@ -83,7 +85,7 @@ def _proportional_hazards(state: FitState, training: TrainingRows) -> Iterator[C
 
 def _tested_columns(state: FitState, values: Array) -> dict[str, Array]:
     """Each linear term's own columns, and each other term's fitted effect."""
-    found = {}
+    found: dict[str, Array] = {}
     for term, span in state.model.placed_terms():
         if isinstance(term, Linear):
             raw = values[:, span] @ np.linalg.inv(term.scaling)

@@ -8,7 +8,7 @@ from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.data.table import Table
 from semireg.errors import SemiregError, check_choice
-from semireg.model.parts import one_part
+from semireg.model.parts import one_part, parts
 from semireg.model.state import FitState
 from semireg.terms.cnn import CNN
 from semireg.util.arrays import Array
@@ -17,7 +17,7 @@ from semireg.vision.reading.lists import as_lists
 
 def image_term(state: FitState, column: str | None, part: Hashable | None = None) -> tuple[CNN, Array]:
     """The ``cnn()`` term of this column, or the only one, and its weights' posterior mean in ``part``."""
-    state = one_part(state, part)
+    state = one_part(state, image_part(state, column) if part is None else part)
     found = {t.column: (t, span) for t, span in state.model.placed_terms() if isinstance(t, CNN)}
     if not found:
         raise SemiregError("this is for a cnn() term, and the model has none.")
@@ -25,6 +25,14 @@ def image_term(state: FitState, column: str | None, part: Hashable | None = None
     check_choice("column", column, found)
     term, span = found[str(column)]
     return term, state.posterior.mean[span]
+
+
+def image_part(state: FitState, column: str | None) -> Hashable | None:
+    """The first part that reads these images, if the model has several."""
+    for name, (own, _) in parts(state).items():
+        if any(term.image_columns and column in (None, *term.image_columns) for term in own.model.terms):
+            return name
+    return None
 
 
 def image_column(state: FitState, term: CNN, data: Data) -> Table:

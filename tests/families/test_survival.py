@@ -190,6 +190,13 @@ def test_the_scores_errors_are_the_jackknifes():
     assert_allclose((whole["upper"] - whole["lower"]) / 3.92, each.std(ddof=0) * 79**0.5, rtol=0.15)
 
 
+def test_folds_do_not_break_the_ties_of_identical_patients():
+    data, formula = cohort(200), "Surv(time, died) ~ treated"
+    held_out = semireg.cross_validate(formula, data, 10, method="mle", horizon=1).scores["estimate"]
+    apparent = mle(formula, data).evaluate(data, horizon=1)["estimate"]
+    assert_allclose(held_out[["concordance", "auc"]], apparent[["concordance", "auc"]], atol=0.011)
+
+
 def test_check_finds_an_effect_that_fades():
     assert fitted().check()["ok"].all()
     found = mle(f"{FORMULA} + centre", cohort(frailty=None)).check()
