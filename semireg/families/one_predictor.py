@@ -1,9 +1,12 @@
 """One of a family's several linear predictors, as a family of its own. It is never saved."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
 import numpy as np
 
 from semireg.data.table import Table
-from semireg.families.base import Family, LogLikelihood
+from semireg.families.base import AuxSlopes, Family, LogLikelihood
 from semireg.families.links import Link
 from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
@@ -12,6 +15,25 @@ from semireg.util.arrays import Array, Tensor, namespace
 def with_predictors(response: Response, eta: Array) -> Response:
     """With the values, (predictors, rows), at which ``OnePredictor`` holds the others."""
     return Response(response.arrays | {f"_eta{k}": own for k, own in enumerate(eta)}, response.weights)
+
+
+@dataclass(frozen=True)
+class _OwnSlopes(AuxSlopes):
+    """``whole``, for a regression that has only the columns of one of its ``count`` predictors."""
+
+    whole: AuxSlopes
+    index: int
+    count: int
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self.whole)
+
+    def total(self, weights: Tensor) -> Tensor:
+        return self.whole.total(weights)
+
+    def information(self, weights: Array, designs: list[Array]) -> tuple[Array, list[Array]]:
+        among, across = self.whole.information(weights, designs * self.count)
+        return among, [across[self.index]]
 
 
 class OnePredictor(Family):
@@ -59,6 +81,8 @@ class OnePredictor(Family):
 
     def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
         found = self.whole.log_likelihood(response, self._with_others(response, eta), aux)
+        if isinstance(found.by_aux, AuxSlopes):
+            found = found._replace(by_aux=_OwnSlopes(found.by_aux, self.index, len(self.whole.predictors)))
         return found._replace(by_eta=found.by_eta[self.index])
 
     def curvature(self, response: Response, eta: Tensor, aux: Tensor) -> Tensor:
