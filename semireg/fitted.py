@@ -28,8 +28,19 @@ from semireg.terms.disclosure import refusal
 lazy from semireg import storage
 lazy from semireg.evaluation import confusion, cut_offs, reading, scoring
 lazy from semireg.evaluation.reading import Groups
-lazy from semireg.results import checks, effects, export, marginal, novelty, prediction
+lazy from semireg.results import (
+    checks,
+    contrasts,
+    effects,
+    export,
+    joint_tests,
+    marginal,
+    novelty,
+    prediction,
+)
 lazy from semireg.results.image_shares import image_shares
+lazy from semireg.results.paper_table import PaperTable, paper_table
+lazy from semireg.results.settings import Setting
 
 
 class Fit(Plots):
@@ -174,10 +185,48 @@ class Fit(Plots):
         """As ``odds_ratios``, for survival, with the column ``hazard_ratio``."""
         return ratios(self._state, "hazard_ratio", alpha, per, kind)
 
+    def table(self, per: Per = None, alpha: float = 0.05) -> PaperTable:
+        """The paper's table: each variable's levels or unit, rows, events, ratio, interval and joint test.
+
+        ``per`` is as in ``odds_ratios``. A loaded model has no rows to count.
+        """
+        return paper_table(self._state, self._training, per, alpha)
+
+    def contrast(
+        self,
+        a: Setting,
+        b: Setting,
+        at: Setting | None = None,
+        data: Data | None = None,
+        scale: Literal["ratio", "difference", "risk_ratio"] = "ratio",
+        *,
+        times: ArrayLike | None = None,
+        alpha: float = 0.05,
+    ) -> Report:
+        """``a`` against ``b``, with the columns ``estimate``, ``lower`` and ``upper``.
+
+        Args:
+            a: Values of some predictors, such as ``{"site": "arm"}``.
+            b: Other values of the same predictors.
+            at: Values of further predictors. Without ``data``, the rest are at their mean or commonest level.
+            data: The rows over which to standardise. Each is predicted under ``a`` and under ``b``.
+            scale: ``"ratio"`` is the family's odds, rate or hazard ratio, and a Gaussian's difference.
+                ``"difference"`` and ``"risk_ratio"`` compare the mean predictions for ``data``.
+            times: For survival: the times by which risks are compared.
+            alpha: One minus the interval's level.
+        """
+        return contrasts.contrast(self._state, a, b, at, data, scale, times, alpha)
+
+    def anova(self) -> Report:
+        """A joint Wald test of each term, smooths and images included: ``statistic``, ``df``, ``p_value``."""
+        return joint_tests.anova(self._state)
+
     def check(self) -> Report:
         """A row for each of the family's assumptions, with ``statistic``, ``df``, ``p_value`` and ``ok``.
 
-        Survival has ``proportional_hazards``, for the whole model and then for each term.
+        Poisson and ``cbind()`` counts have ``dispersion``, and an ordinal model ``proportional_odds``.
+        Survival has ``proportional_hazards``, for the whole model and then for each term. Every method but
+        ``mle`` adds ``prior_influence``.
         """
         return checks.check(self._state, prediction.needs_rows(self._training))
 
@@ -257,15 +306,31 @@ class Fit(Plots):
         """
         return effects.effects(self._state, data, alpha)
 
-    def marginal_effects(self, data: Data, alpha: float = 0.05, *, times: ArrayLike | None = None) -> Report:
+    def marginal_effects(
+        self,
+        data: Data,
+        alpha: float = 0.05,
+        *,
+        per: Per = None,
+        at: Setting | None = None,
+        times: ArrayLike | None = None,
+    ) -> Report:
         """The change in the predicted mean for each predictor, averaged over the rows of ``data``.
 
         Columns are ``estimate``, ``se``, ``lower``, ``upper`` and ``change``, which says what is changed: a
         number's slope per unit, or a level against the reference. An ordinal model has a row for each class.
-        The intervals cover the model's uncertainty, with the rows taken as given. For survival, the mean is
-        the risk by each of ``times``.
+        The intervals cover the model's uncertainty, with the rows taken as given.
+
+        Args:
+            data: The rows. They count by the fit's weights, if they have that column.
+            alpha: One minus the intervals' level.
+            per: A slope's unit, as ``{"age": 10}``, or ``"sd"`` for every measurement.
+            at: Values that every row takes, as ``{"sex": "male"}``.
+            times: For survival, where the mean is the risk by each time.
         """
-        return marginal.marginal_effects(replace(self._state, model=self._state.model.at(times)), data, alpha)
+        return marginal.marginal_effects(
+            replace(self._state, model=self._state.model.at(times)), data, alpha, per, at
+        )
 
     def evaluate(
         self,

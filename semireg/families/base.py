@@ -142,6 +142,12 @@ class Family(Record):
         """How many independent rows each row stands for, under frequency weights."""
         return response.weights
 
+    def events(self, response: Response, part: int) -> Array | None:
+        """Each observation's events for one of the ``parts``, if the outcome has such."""
+        if self.multi_predictor and self.class_names:
+            return response.value == self.prediction_labels.index(self.parts[part])
+        return response.value if self.predicts_risk else None
+
     def single_outcomes(self, response: Response) -> tuple[Array, Response] | None:
         """If a row pools several binary outcomes: a response with a row for each kind, and its row here."""
         return None

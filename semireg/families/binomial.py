@@ -27,6 +27,7 @@ class Binomial(Family, tag="family.binomial"):
     ratio = "odds_ratio"
     outcome_function = "cbind"
     predicts_risk = True
+    assumptions = ("dispersion",)
     metrics = Binary.metrics
     stan = StanCode(
         "target += dot_product(weights, value .* eta - log1p_exp(eta) + log_choose);", ("value", "log_choose")

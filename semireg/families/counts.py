@@ -45,6 +45,9 @@ class Counts(Family):
         )
         return Response.of(read_counts(table, column, f"family={self.name!r}", advice))
 
+    def events(self, response: Response, part: int) -> Array:
+        return response.value
+
     def stan_data(self, response: Response) -> dict[str, Array]:
         log_factorials = response.weights @ gammaln(response.value + 1)
         return {"value": response.value, "log_factorials": np.array([log_factorials])}
@@ -91,6 +94,7 @@ class Counts(Family):
 class Poisson(Counts, tag="family.poisson"):
     name = "poisson"
     overdispersed_alternative = "negbinomial"
+    assumptions = ("dispersion",)
     stan = StanCode(
         "target += dot_product(weights .* value, eta) - dot_product(weights, exp(eta)) - log_factorials[1];",
         vectors=("value", "log_factorials"),

@@ -46,6 +46,7 @@ class Ordinal(Family, tag="family.ordinal"):
     ratio = "odds_ratio"
     intercept_absorbed_by = "cutpoints"
     metrics = ("log_score", "concordance", "ranked_probability_score")
+    assumptions = ("proportional_odds",)
     notes = ("A positive coefficient means a higher class.",)
     stan = _STAN
 

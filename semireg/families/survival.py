@@ -81,6 +81,9 @@ class TimeToEvent(Family):
             }
         return Response.of(rows.cause.astype(float), **arrays)
 
+    def events(self, response: Response, part: int) -> Array:
+        return response.value == part + 1
+
     def informative_rows(self, response: Response) -> Array:
         return response.value > 0
 

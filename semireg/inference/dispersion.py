@@ -1,5 +1,7 @@
 """Whether counts vary more than their family allows."""
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy.special import chdtrc
 
@@ -10,8 +12,29 @@ _LEVEL = 0.005  # of the test, so that well-specified fits are left alone
 _HARMLESS = 1.1  # with this ratio, 95% intervals still cover 94%
 
 
+class Dispersion(NamedTuple):
+    """The counts' variance over what their family assumes, with a one-sided test of its being 1."""
+
+    ratio: float
+    df: float
+    p_value: float
+
+    @classmethod
+    def of(cls, excess: float, expected: float, df: float) -> Dispersion | None:
+        """None if the counts are too few to tell."""
+        if df < 1:
+            return None
+        return cls(float(1 + excess / expected), float(df), float(chdtrc(df, max(df + excess, 0))))
+
+
 def overdispersion(laplace: Laplace) -> float | None:
-    """The ratio of the counts' variance to their mean, if it is clearly above 1.
+    """That ratio, if it is clearly above 1."""
+    found = dispersion(laplace)
+    return found.ratio if found and found.ratio >= _HARMLESS and found.p_value <= _LEVEL else None
+
+
+def dispersion(laplace: Laplace) -> Dispersion | None:
+    """None where the family has no fixed variance to test.
 
     The test is Dean and Lawless's (1989), weighted so that neither tiny nor huge means rule it. Under a
     random intercept it is conditional on each group's total, which frees it from that intercept.
@@ -33,12 +56,10 @@ def overdispersion(laplace: Laplace) -> float | None:
     excess = scaled @ ((y - mean) ** 2 - y + leverage * mean)
     expected = scaled * mean * (1 - leverage)
     df = expected @ (mean / (1 + mean))  # half the variance of ``excess``
-    if df < 1 or excess < (_HARMLESS - 1) * expected.sum() or chdtrc(df, df + excess) > _LEVEL:
-        return None
-    return float(1 + excess / expected.sum())
+    return Dispersion.of(excess, expected.sum(), df)
 
 
-def _among_trials(laplace: Laplace) -> float | None:
+def _among_trials(laplace: Laplace) -> Dispersion | None:
     """The same for a row's events among its trials, by Dean's (1992) test. A lone trial shows nothing."""
     regression = laplace.regression
     if regression.group is not None:
@@ -60,6 +81,4 @@ def _among_trials(laplace: Laplace) -> float | None:
     # Dividing by the trials keeps the largest rows from ruling the test.
     excess, expected = copies @ (each / trials.clip(1)), copies @ ((1 - leverage) * (trials > 1))
     df = copies @ ((1 - leverage) * (1 - 1 / trials.clip(1)))
-    if df < 1 or excess < (_HARMLESS - 1) * expected or chdtrc(df, df + excess) > _LEVEL:
-        return None
-    return float(1 + excess / expected)
+    return Dispersion.of(excess, expected, df)

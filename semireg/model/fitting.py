@@ -123,8 +123,17 @@ def fit_model(
         sampler=solution.sampler,
         disclosures=problem.disclosures,
         observations=None if sample.table.counts is None else sample.table.observations,
+        events=_events(problem),
+        memorised=training.memorised,
     )
     return FitState(model, posterior, details, group_effects), training
+
+
+def _events(problem: Problem) -> tuple[int, ...]:
+    family, response = problem.family, problem.response
+    sizes = np.ones(len(response)) if problem.sample.table.sampled else response.weights
+    each = (family.events(response, part) for part in range(len(family.parts)))
+    return tuple(round(float(sizes @ own)) for own in each if own is not None)
 
 
 def _linear_terms(context: FitContext) -> list[Linear]:

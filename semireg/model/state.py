@@ -38,6 +38,8 @@ class Details(Record, tag="details"):
     sampler: dict[str, Array]
     disclosures: tuple[str, ...] = ()
     observations: int | None = None  # if the rows stand for more
+    events: tuple[int, ...] = ()  # for each part
+    memorised: bool = False  # whether a network's readings are of rows that it trained on
 
     def validate(self) -> None:
         require(self.nobs > 1, "rows")

@@ -11,12 +11,14 @@ from semireg.families.risk_sets import CoxScores, RiskSets
 from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
+from semireg.results import assumptions
 from semireg.results.by_part import flat
 from semireg.results.report import Report
 from semireg.terms.linear import Linear
 from semireg.util.arrays import Array, summing
 
 LEVEL = 0.05
+LARGE_SHIFT = 0.5  # SDs
 _CONSTANT = 1e-6  # a term whose effect has a smaller SD has none to test
 
 
@@ -28,13 +30,32 @@ class Check(NamedTuple):
     ok: bool
 
 
+type Checker = Callable[[FitState, TrainingRows], Iterator[Check]]
+
+
 def check(state: FitState, training: TrainingRows) -> Report:
     found = [row for name in state.model.family.assumptions for row in CHECKS[name](state, training)]
-    table = pd.DataFrame(found, columns=list(Check._fields)).set_index("name").rename_axis(None)
-    note = f"ok is False where the data speak against the assumption at the {LEVEL:.0%} level."
-    return Report.of(
-        table, state.model.modelled, notes=[note] if found else ["This model has nothing to check."]
+    notes = [f"ok is False where the data speak against the assumption at the {LEVEL:.0%} level."] * bool(
+        found
     )
+    if not state.posterior.is_frequentist:
+        shift = assumptions.prior_influence(state, training)
+        found.append(Check("prior_influence", shift, np.nan, np.nan, shift < LARGE_SHIFT))
+        notes.append(
+            f"prior_influence is the most that the prior moves a coefficient, in SDs: ok below {LARGE_SHIFT}."
+        )
+    table = pd.DataFrame(found, columns=list(Check._fields)).set_index("name").rename_axis(None)
+    return Report.of(table, state.model.modelled, notes=notes or ["This model has no assumption to check."])
+
+
+def _row(name: str, test: Callable[[FitState, TrainingRows], assumptions.Test | None]) -> Checker:
+    """A test that these rows do not allow has no row."""
+
+    def rows(state: FitState, training: TrainingRows) -> Iterator[Check]:
+        if found := test(state, training):
+            yield Check(name, *found, found[2] > LEVEL)
+
+    return rows
 
 
 def _chi_square(name: str, statistic: float, df: int) -> Check:
@@ -111,6 +132,8 @@ def _trend_scores(
 
 
 # By the names in ``Family.assumptions``
-CHECKS: dict[str, Callable[[FitState, TrainingRows], Iterator[Check]]] = {
-    "proportional_hazards": _proportional_hazards
+CHECKS: dict[str, Checker] = {
+    "proportional_hazards": _proportional_hazards,
+    "proportional_odds": _row("proportional_odds", assumptions.proportional_odds),
+    "dispersion": _row("dispersion", assumptions.counts_dispersion),
 }

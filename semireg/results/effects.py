@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from semireg.data.schema import Variable, read_new
+from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.data.table import Table
 from semireg.errors import SemiregError, suggestion
@@ -19,6 +19,7 @@ from semireg.results.by_part import PART, by_part
 from semireg.results.coefficients import is_pruned, limits, pruned
 from semireg.results.prediction import BATCH
 from semireg.results.report import Report
+from semireg.results.settings import typical
 from semireg.terms.base import Columns
 from semireg.util.arrays import Array, chunks
 
@@ -130,7 +131,7 @@ def _curve(
     # One curve for each level of a categorical partner, unless that would be too many to read.
     spread = [name for name in partners if variables[name].levels and name not in at]
     spread = spread if np.prod([len(variables[name].levels) for name in spread]) <= _MOST_CURVES else []
-    fixed = {name: at.get(name, _typical(variable)) for name, variable in variables.items()}
+    fixed = {name: at.get(name, typical(variable)) for name, variable in variables.items()}
     curves = []
     for levels in product(*(variables[name].levels for name in spread)):
         setting = fixed | dict(zip(spread, levels, strict=True))
@@ -161,15 +162,11 @@ def _curve(
     return result
 
 
-def _typical(variable: Variable) -> str | float:
-    return variable.levels[int(variable.typical)] if variable.levels else variable.typical
-
-
-def tabular_design(model: Model, table: Table, column: str) -> tuple[Array, Array]:
-    """The design, with zeros for the terms that do not use ``column``."""
+def tabular_design(model: Model, table: Table, *columns: str) -> tuple[Array, Array]:
+    """The design, with zeros for the terms that use none of the ``columns``."""
     rows, offset = np.zeros((table.size, model.layout.n_weights)), model.zero_offset(table.size)
     for term, span in model.placed_terms():
-        if column in term.inputs:
+        if term.inputs.intersection(columns):
             part = term.columns(table)
             rows[:, span], offset = part.values, offset + part.offset
     return rows, offset

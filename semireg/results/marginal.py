@@ -4,27 +4,30 @@ An effect is expanded to first order in the parameters on all rows, which is the
 posterior, the rest of its dependence on each draw is added from a few representative rows.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from semireg.data.markers import default_reference
-from semireg.data.rows import complete_rows
-from semireg.data.schema import Variable, read_new
+from semireg.data.schema import Variable
 from semireg.data.source import Data
 from semireg.data.table import Levels, Table, Values
-from semireg.errors import SemiregError
+from semireg.errors import SemiregError, suggestion
 from semireg.formula.expression import Expression
-from semireg.inference.posterior import quantiles
+from semireg.inference.posterior import Posterior, quantiles
 from semireg.model.model import Design, Model
 from semireg.model.state import FitState
 from semireg.results import coefficients
+from semireg.results.comparisons import Per
 from semireg.results.effects import tabular_design
 from semireg.results.prediction import batches
 from semireg.results.report import Report
+from semireg.results.settings import Setting, population, read_setting
 from semireg.util.arrays import Array, Rows
 
 REPRESENTATIVES, _FEWEST_REPRESENTATIVES = 128, 16
@@ -39,7 +42,7 @@ _ONE_SD = (0.1587, 0.8413)  # the quantiles one SD either side of a normal's mea
 
 @dataclass(frozen=True)
 class _Change:
-    """From ``start`` to ``end``, level codes or numbers. Without them: a slope, or else a ``rise``."""
+    """From ``start`` to ``end``, level codes or numbers. Without them: a ``rise``, or the slope per that."""
 
     variable: Variable
     label: str
@@ -60,48 +63,41 @@ class _Change:
         return _around(variable, x, 1.0) if self.slope else (x, x + self.rise)
 
 
-class _Effect(NamedTuple):
+class Effect(NamedTuple):
     """For each class: the effect at the posterior's mean, its gradient, and each draw's remainder."""
 
     at_mean: Array
     gradient: Array
     remainder: Array
 
+    def draws(self, posterior: Posterior) -> Array:
+        return self.at_mean[:, None] + self.gradient @ (posterior.draws - posterior.mean).T + self.remainder
 
-def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
-    model, posterior, probabilities = state.model, state.posterior, coefficients.limits(alpha)
-    table = read_new(model.variables, data)
-    table = model.completed(table.take(complete_rows(list(table.columns.items()), table.size)))
+
+type Designs = Callable[[Table, Design], tuple[Array, Array, float]]  # see ``_designs``
+type Signs = tuple[float, float]  # of the mean predictions before and after
+
+_DIFFERENCE: Signs = (-1, 1)
+
+
+def marginal_effects(state: FitState, data: Data, alpha: float, per: Per, at: Setting | None) -> Report:
+    model, probabilities = state.model, coefficients.limits(alpha)
+    table = population(model, data, read_setting(model, at, "at="))
     strata = model.strata.inputs if model.strata else ()  # each has its own baseline, and no effect
+    units = _units(model, per)
     changes = [
         change
         for variable in model.variables
         if variable.name not in strata
-        for change in _changes(model, variable, table)
+        for change in _changes(model, variable, table, units.get(variable.name))
     ]
     if not changes:
         raise SemiregError("this model has no tabular predictor to change. For an image, see effects().")
-    parts: list[list[_Effect]] = [[] for _ in changes]
-    for _, part, design in batches(state, table):
-        share = part.size / table.size
-        for own, change in zip(parts, changes, strict=True):
-            found = _average(state, *_designs(model, change, part, design), design.strata, share)
-            own.append(_Effect(*(share * value for value in found)))
-
-    blocks = []
-    for change, own in zip(changes, parts, strict=True):
-        at_mean, gradient, rest = (np.sum(values, axis=0) for values in zip(*own, strict=True))
+    blocks, found = [], averaged(state, table, [partial(_designs, model, change) for change in changes])
+    for change, effect in zip(changes, found, strict=True):
+        block = effect_table(state, effect, probabilities)
         if coefficients.is_pruned(state, change.variable.name):
-            block = np.tile([0.0, np.nan, np.nan, np.nan], (len(at_mean), 1))
-        elif posterior.is_frequentist:
-            se = posterior.sd(gradient)
-            bounds = at_mean[:, None] + se[:, None] * posterior.critical_values(gradient, probabilities)
-            block = np.column_stack([at_mean, se, bounds])
-        else:
-            draws = at_mean[:, None] + gradient @ (posterior.draws - posterior.mean).T + rest
-            block = np.column_stack([draws.mean(1), draws.std(1), quantiles(draws, probabilities)])
-            if model.predicts_at_centre() or posterior.is_stretched:  # the tails would rule the moments
-                block[:, 0], block[:, 1] = at_mean, np.diff(quantiles(draws, _ONE_SD))[:, 0] / 2
+            block[:] = [0.0, np.nan, np.nan, np.nan]
         classes = pd.Index(model.family.prediction_labels or [0], name="class", tupleize_cols=False)
         blocks.append(
             pd.DataFrame(block, classes, ["estimate", "se", "lower", "upper"]).assign(change=change.text)
@@ -110,7 +106,49 @@ def marginal_effects(state: FitState, data: Data, alpha: float) -> Report:
     return Report.of(result if model.family.prediction_labels else result.droplevel("class"), model.modelled)
 
 
-def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change]:
+def averaged(
+    state: FitState, table: Table, changes: Sequence[Designs], signs: Sequence[Signs] | None = None
+) -> list[Effect]:
+    """Each change's effect on the mean prediction for the table's rows."""
+    weights = np.ones(table.size) if table.weights is None else table.weights
+    parts: list[list[Effect]] = [[] for _ in changes]
+    for rows, part, design in batches(state, table):
+        share = weights[rows].sum() / weights.sum()
+        for own, change, sign in zip(parts, changes, signs or [_DIFFERENCE] * len(changes), strict=True):
+            found = _average(state, *change(part, design), design.strata, share, weights[rows], sign)
+            own.append(Effect(*(share * value for value in found)))
+    return [Effect(*(np.sum(values, axis=0) for values in zip(*own, strict=True))) for own in parts]
+
+
+def effect_table(state: FitState, effect: Effect, probabilities: list[float]) -> Array:
+    """For each class: the estimate, its standard error, and its limits."""
+    posterior, (at_mean, gradient, _) = state.posterior, effect
+    if posterior.is_frequentist:
+        se = posterior.sd(gradient)
+        bounds = at_mean[:, None] + se[:, None] * posterior.critical_values(gradient, probabilities)
+        return np.column_stack([at_mean, se, bounds])
+    draws = effect.draws(posterior)
+    block = np.column_stack([draws.mean(1), draws.std(1), quantiles(draws, probabilities)])
+    if state.model.predicts_at_centre() or posterior.is_stretched:  # the tails would rule the moments
+        block[:, 0], block[:, 1] = at_mean, np.diff(quantiles(draws, _ONE_SD))[:, 0] / 2
+    return block
+
+
+def _units(model: Model, per: Per) -> dict[str, float]:
+    """``per=``, checked. A column with two values has no other unit."""
+    sds = dict(zip(model.profile.names, model.profile.sds, strict=True))
+    chosen = dict.fromkeys(sds, per) if isinstance(per, str) and per == "sd" else per or {}
+    if not isinstance(chosen, Mapping):
+        raise SemiregError(f"per must be 'sd' or a dict such as {{'age': 10}}, not {per!r}.")
+    for name, unit in chosen.items():
+        if name not in sds:
+            raise SemiregError(f"per names {name!r}, which is no measurement. {suggestion(name, sds)}")
+        if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
+            raise SemiregError(f"per[{name!r}] must be 'sd' or a number other than zero, not {unit!r}.")
+    return {name: float(sds[name] if unit == "sd" else unit) for name, unit in chosen.items()}
+
+
+def _changes(model: Model, variable: Variable, table: Table, unit: float | None) -> Iterator[_Change]:
     name, levels = variable.name, variable.levels
     if levels:
         start = _reference(model, variable)
@@ -128,10 +166,16 @@ def _changes(model: Model, variable: Variable, table: Table) -> Iterator[_Change
             for e in term.expressions
             if name in e.columns
         ):
-            rise = _rise(variable, table.raw(name))
+            rise = unit or _rise(variable, table.raw(name))
             yield _Change(variable, name, f"rise of {rise:g}", rise=rise)
         else:
-            yield _Change(variable, name, "slope per unit", slope=True)
+            yield _Change(
+                variable,
+                name,
+                f"slope per {unit:.4g}" if unit else "slope per unit",
+                slope=True,
+                rise=unit or 1.0,
+            )
 
 
 def _reference(model: Model, variable: Variable) -> int:
@@ -209,12 +253,23 @@ def _designs(model: Model, change: _Change, table: Table, design: Design) -> tup
     tangent, drift = (end[0] - start[0]) / run[:, None], (end[1] - start[1]) / run
     step = _TANGENT_STEP / (max(np.abs(tangent).max(), np.abs(drift).max()) or 1.0)
     values = np.stack([design.values - step * tangent, design.values + step * tangent])
-    return values, np.stack([design.offset - step * drift, design.offset + step * drift]), 2 * step
+    return (
+        values,
+        np.stack([design.offset - step * drift, design.offset + step * drift]),
+        2 * step / change.rise,
+    )
 
 
 def _average(
-    state: FitState, values: Array, offsets: Array, size: float, strata: Array | None, share: float
-) -> _Effect:
+    state: FitState,
+    values: Array,
+    offsets: Array,
+    size: float,
+    strata: Array | None,
+    share: float,
+    weights: Array,
+    signs: Signs,
+) -> Effect:
     """Over the rows of one batch, which are this ``share`` of all."""
     model, posterior = state.model, state.posterior
     typical_sds = posterior.typical_block_sds
@@ -234,10 +289,10 @@ def _average(
         found = model.link(values[:, rows], parameters[:, model.layout.weights].T) + offsets[..., rows, None]
         return found.reshape(-1, *found.shape[-3:])
 
-    def effect(found: Array) -> Array:
-        return (found[:, 1] - found[:, 0]).mean(1) / size
+    def effect(found: Array, shares: Array) -> Array:
+        return shares @ (signs[0] * found[:, 0] + signs[1] * found[:, 1]) / size
 
-    def expansion(rows: Rows) -> tuple[Array, Array]:
+    def expansion(rows: Rows, shares: Array) -> tuple[Array, Array]:
         eta, own = link(rows, point), values[:, rows]
         by_weight = np.zeros(1)
         for step, members in zip(
@@ -246,27 +301,29 @@ def _average(
             slopes = np.ones_like(eta)
             if not is_linear:
                 slopes = (expected(eta + step, rows, point) - expected(eta - step, rows, point)) / (2 * STEP)
-            by_weight = by_weight + members * (slopes[:, 1, :, 0] @ own[1] - slopes[:, 0, :, 0] @ own[0])
+            ends = [sign * (slopes[:, k, :, 0] * shares) @ own[k] for k, sign in enumerate(signs)]
+            by_weight = by_weight + members * (ends[0] + ends[1])
         by_other = [
-            effect(expected(eta, rows, point + move) - expected(eta, rows, point - move)) / (2 * STEP)
+            effect(expected(eta, rows, point + move) - expected(eta, rows, point - move), shares) / (2 * STEP)
             for move in STEP * np.eye(point.size)[model.layout.scales]
         ]
-        return effect(expected(eta, rows, point))[:, 0], np.hstack(
-            [by_weight / (size * own.shape[1]), *by_other]
-        )
+        return effect(expected(eta, rows, point), shares)[:, 0], np.hstack([by_weight / size, *by_other])
 
     point, is_linear = posterior.mean[None], model.family.link.is_linear and not model.family.multi_predictor
     offsets = np.moveaxis(offsets, 0, -2)
-    at_mean, gradient = expansion(slice(None))
+    at_mean, gradient = expansion(slice(None), weights / weights.sum())
     if posterior.is_frequentist or model.family.link.is_linear:
-        return _Effect(at_mean, gradient, np.zeros(1))
+        return Effect(at_mean, gradient, np.zeros(1))
     eta = link(slice(None), point).sum((0, 3))
     rows = eta.shape[1]
     count = min(rows, max(int(REPRESENTATIVES * share), _FEWEST_REPRESENTATIVES))
-    few = np.argsort(eta.sum(0))[((np.arange(count) + 0.5) * rows / count).astype(int)]
-    few_at_mean, few_gradient = expansion(few)
-    exact = effect(expected(link(few, posterior.draws), few, posterior.draws, posterior.block_sds))
-    return _Effect(
+    order, alike = np.argsort(eta.sum(0)), np.full(count, 1 / count)
+    few = order[
+        np.searchsorted(weights[order].cumsum(), (np.arange(count) + 0.5) * weights.sum() / count, "right")
+    ]
+    few_at_mean, few_gradient = expansion(few, alike)
+    exact = effect(expected(link(few, posterior.draws), few, posterior.draws, posterior.block_sds), alike)
+    return Effect(
         at_mean,
         gradient,
         exact - few_at_mean[:, None] - few_gradient @ (posterior.draws - posterior.mean).T,

@@ -1,5 +1,6 @@
 """The summary of a fit, as text, HTML and LaTeX."""
 
+import operator
 import textwrap
 from dataclasses import dataclass
 
@@ -28,22 +29,21 @@ _LATEX = str.maketrans(
 
 
 @dataclass(frozen=True)
-class _Section:
-    """A table. Its first column names the rows; the others hold numbers, unless ``prose``."""
+class Section:
+    """A table. Its first ``labels`` columns name the rows; the others hold numbers, unless ``prose``."""
 
     header: list[str] | None
     rows: list[list[str]]
     prose: bool = False
+    labels: int = 1
 
     def as_text(self) -> str:
         """Importing statsmodels for this would add a tenth to the time of a short script."""
         body = _wrapped(self.rows) if self.prose else self.rows
         rows = [[" ".join(cell.splitlines()) for cell in row] for row in filter(None, [self.header, *body])]
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        align = str.ljust if self.prose else str.rjust
-        lines = [
-            "  ".join([name.ljust(first), *map(align, cells, widths, strict=True)]) for name, *cells in rows
-        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        aligns = [str.ljust if self.prose or j < self.labels else str.rjust for j in range(len(widths))]
+        lines = ["  ".join(map(operator.call, aligns, row, widths, strict=True)) for row in rows]
         if self.header:
             lines.insert(1, "-" * len(lines[0]))
         return "\n".join(lines)
@@ -65,7 +65,9 @@ class _Section:
             return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
 
         others = len(self.rows[0]) - 1
-        layout = "l" * others + r"p{0.5\linewidth}" if self.prose else "l" + "r" * others
+        layout = (
+            "l" * others + r"p{0.5\linewidth}" if self.prose else ("l" * self.labels).ljust(others + 1, "r")
+        )
         head = [row(self.header), r"\midrule"] if self.header else []
         body = [r"\toprule", *head, *map(row, self.rows), r"\bottomrule"]
         return "\n".join([rf"\begin{{tabular}}{{{layout}}}", *body, r"\end{tabular}"])
@@ -85,7 +87,7 @@ class _Section:
 class Summary:
     """Prints as text and shows as HTML in a notebook."""
 
-    def __init__(self, title: str, sections: list[_Section], notes: list[str]) -> None:
+    def __init__(self, title: str, sections: list[Section], notes: list[str]) -> None:
         self._title, self._sections, self._notes = title, sections, notes
 
     @property
@@ -150,7 +152,7 @@ def summary(state: FitState, alpha: float) -> Summary:
     )
 
 
-def _about(state: FitState) -> _Section:
+def _about(state: FitState) -> Section:
     model, details = state.model, state.details
     rows = f"{details.nobs:,} used, {details.total - details.nobs:,} dropped"
     rows += f" (missing: {counts(details.dropped)})" if details.dropped else ""
@@ -175,6 +177,7 @@ def _about(state: FitState) -> _Section:
         "Modelled": model.modelled,
         "Method": details.title,
         "Rows": rows,
+        "Events": _events(state),
         "Intervals": f"cluster-robust, by {details.clustered_by} ({details.clusters:,} clusters)"
         if details.clusters
         else "robust" * bool(sampled_by),
@@ -182,7 +185,13 @@ def _about(state: FitState) -> _Section:
         "Converged": "yes" if details.converged else "NO",
         "Diagnostics": ", ".join(found),
     }
-    return _Section(None, [[f"{name}:", text] for name, text in lines.items() if text], prose=True)
+    return Section(None, [[f"{name}:", text] for name, text in lines.items() if text], prose=True)
+
+
+def _events(state: FitState) -> str:
+    family, events = state.model.family, state.details.events
+    names = [f"{name} " if family.multi_predictor else "" for name in family.parts]
+    return ", ".join(f"{name}{count:,}" for name, count in zip(names, events, strict=False))
 
 
 def _interval_header(state: FitState, bounds: list[float]) -> list[str]:
@@ -190,7 +199,7 @@ def _interval_header(state: FitState, bounds: list[float]) -> list[str]:
     return ["", *first, f"[{bounds[0]:g}", f"{bounds[1]:g}]"]
 
 
-def _coefficients(state: FitState, bounds: list[float]) -> _Section:
+def _coefficients(state: FitState, bounds: list[float]) -> Section:
     found, header, df = (
         coefficients.estimates(state, bounds),
         _interval_header(state, bounds),
@@ -209,10 +218,10 @@ def _coefficients(state: FitState, bounds: list[float]) -> _Section:
             rows, found["mean"] / found["sd"], coefficients.p_values(state), strict=True
         ):
             row[3:3] = [f"{ratio:.3f}", f"{p:.3f}"]
-    return _Section(header, rows)
+    return Section(header, rows)
 
 
-def _scales(state: FitState, bounds: list[float]) -> _Section:
+def _scales(state: FitState, bounds: list[float]) -> Section:
     draws, rows = coefficients.scale_draws(state), []
     for name, value in coefficients.scales(state).items():
         spread = [draws[name].std(), *draws[name].quantile(bounds)]
@@ -220,10 +229,10 @@ def _scales(state: FitState, bounds: list[float]) -> _Section:
         rows.append(
             [name, _number(value), *(map(_number, spread) if spread[0] > _FIXED * abs(value) else [""] * 3)]
         )
-    return _Section(_interval_header(state, bounds), rows)
+    return Section(_interval_header(state, bounds), rows)
 
 
-def _image_adjustment(state: FitState) -> _Section:
+def _image_adjustment(state: FitState) -> Section:
     header = ["", "without image", "with image", "allowance", "its sd"]
     rows = []
     for prefix, own in (
@@ -233,13 +242,13 @@ def _image_adjustment(state: FitState) -> _Section:
             for name, slope in adjustments(own, allowance).iterrows():
                 shift, sd = 0.0 - allowance.unread * slope["removed"], allowance.sd * abs(slope["removed"])
                 rows.append([f"{prefix}{name}", *map(_number, [slope["without"], slope["with"], shift, sd])])
-    return _Section(header, rows)
+    return Section(header, rows)
 
 
-def _terms(state: FitState) -> _Section:
+def _terms(state: FitState) -> Section:
     rows = [list(row) for term, gamma in state.terms_with_gamma() for row in term.describe(gamma)]
     covers = "Intervals cover" if state.posterior.is_frequentist else "The posterior covers"
-    return _Section(["Term", "Kind", covers], rows, prose=True)
+    return Section(["Term", "Kind", covers], rows, prose=True)
 
 
 def _notes(state: FitState) -> list[str]:
