@@ -203,6 +203,7 @@ TERM_EXAMPLES = {
     "linear terms": ("site", lambda rows: 0.8 * (rows.site == "leg")),
     "offset": ("offset(dose)", lambda rows: rows.dose),
     "s": ("s(age, k=5)", lambda rows: ((rows.age - 55) / 16) ** 2 - 0.6),
+    "te": ("te(width, depth, k=3)", lambda rows: 0.8 * rows.width * rows.depth + 0.5 * rows.width**2 - 0.5),
     "mlp": ("mlp(size, sex, hidden=2)", lambda rows: np.tanh(rows["size"])),
     "cnn": ("cnn(image, size=8, epochs=8, members=3)", lambda rows: 0.8 * rows.trait),
     "|": ("(1 | patient)", lambda rows: rows.frailty),
@@ -225,6 +226,7 @@ def study(family, *terms, rows=400, seed=7):
         patient=patient,
         frailty=rng.normal(0, 0.8, rows)[patient],
     )
+    frame["width"], frame["depth"] = np.random.default_rng([seed, 2]).normal(size=(2, rows))
     eta = SLOPE * frame.x + pd.Series(sum(TERM_EXAMPLES[term][1](frame) for term in terms), frame.index)
     return frame.assign(**simulated(family, eta.to_numpy(), rng))
 

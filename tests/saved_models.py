@@ -27,6 +27,7 @@ MODELS = {
     "gaussian_sigma": ("thickness ~ size + (1 | centre)", {"method": "mle", "sigma": "~ sex"}),
     "survival": ("Surv(size, malignant) ~ age + strata(sex)", {"method": "mle", "sampling_weights": "years"}),
     "competing_risks": ("Surv(size, grade, censored='low') ~ age + offset(years / 9)", {"method": "mle"}),
+    "surface": ("malignant ~ sex + te(age, np.exp(size), k=4)", {"method": "mle", "family": "bernoulli"}),
     "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
     "cnn_window": ("malignant ~ age + cnn(slice, window=(-900, 0), size=8, members=1, epochs=3)", {}),
     "cnn_volume_lists": ("malignant ~ age + cnn(scans, volume=True, size=4, members=1, epochs=3)", {}),
@@ -73,6 +74,6 @@ if __name__ == "__main__":
             lesions = semireg.datasets.simulate_lesions(400, size=16)
             is_cnn = name.startswith("cnn")
             data = with_scans(lesions) if is_cnn else semireg.datasets.simulate_cohort(400)
-            fit = semireg.fit(formula, data, family="bernoulli" if is_cnn else name, **options)
+            fit = semireg.fit(formula, data, **{"family": "bernoulli" if is_cnn else name} | options)
             fit.save(path, groups=True)
             np.savetxt(path.with_suffix(".txt"), results(fit), "%.10g")

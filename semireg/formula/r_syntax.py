@@ -15,7 +15,7 @@ OTHER_FUNCTIONS = {
     "interaction": "Write a:b.",
     "ordered": "Write C(x, Poly, levels=[...]), with the levels from lowest to highest.",
     **dict.fromkeys(("pspline", "lo"), "For a penalised smooth, write s(x)."),
-    **dict.fromkeys(("te", "ti", "t2"), "For a smooth function of several columns, write mlp(x, z)."),
+    **dict.fromkeys(("ti", "t2"), "For a smooth surface, write te(x, z)."),
     "cluster": "Pass groups= to fit.",
     "frailty": "Write (1 | group).",
 }
@@ -106,7 +106,7 @@ class Translator(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         name = dotted(node.func)
-        if name == "s":
+        if name in ("s", "te"):
             return self._smooth(node)
         if name is None or "." in name or self.is_function(name):
             return node

@@ -12,7 +12,7 @@ from semireg.results.comparisons import Per
 from semireg.results.sensitivity import Coefficient
 lazy from semireg.evaluation import reading
 lazy from semireg.evaluation.reading import Groups
-lazy from semireg.plots import networks, parameters, performance, sensitivity, survival, terms
+lazy from semireg.plots import networks, parameters, performance, sensitivity, surfaces, survival, terms
 lazy from semireg.plots.canvas import AxesArray, Panels
 
 
@@ -55,9 +55,32 @@ class Plots:
         """What ``curve()`` gives, with its band. ``ratio=False`` shows the link scale."""
         return terms.curve(self._state, column, reference, at, ratio, alpha, label, ax)
 
+    def plot_surface(
+        self,
+        x: str | None = None,
+        z: str | None = None,
+        at: Mapping[str, object] | None = None,
+        alpha: float = 0.05,
+        ratio: bool = True,
+        ax: Axes | None = None,
+        *,
+        part: Hashable | None = None,
+    ) -> Axes:
+        """The joint effect of two numeric predictors, by default the first ``te()``'s, against their means.
+
+        It is hatched where the interval holds no effect, and the dots are training rows. ``at`` and ``ratio``
+        are as in ``plot_curve``. ``part`` names a class or a cause, by default the first.
+        """
+        rows = self._training.table if self._training else None
+        return surfaces.draw(self._state, rows, x, z, at, ratio, alpha, part, ax)
+
     def plot_effects(self, alpha: float = 0.05, ax: Panels | None = None) -> AxesArray:
-        """Each numeric predictor's partial effect on the link scale, measured from its training mean."""
-        return terms.partial_effects(self._state, alpha, ax)
+        """Each numeric predictor's partial effect on the link scale, and then each ``te()``'s surface.
+
+        Effects are measured from the training mean.
+        """
+        rows = self._training.table if self._training else None
+        return terms.partial_effects(self._state, rows, alpha, ax)
 
     def plot_contributions(self, data: Data, alpha: float = 0.05, ax: Panels | None = None) -> AxesArray:
         """For a few rows: what each term adds on the link scale, and the whole, with intervals."""

@@ -10,10 +10,11 @@ lazy from matplotlib.axes import Axes
 
 from semireg.data.schema import read_new
 from semireg.data.source import Data
+from semireg.data.table import Table
 from semireg.errors import SemiregError, check_flag
 from semireg.model.parts import parts
 from semireg.model.state import FitState
-from semireg.plots import canvas
+from semireg.plots import canvas, surfaces
 from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import effects, novelty, prediction
 from semireg.results.by_part import PART
@@ -76,15 +77,22 @@ def curve(
     return ax
 
 
-def partial_effects(state: FitState, alpha: float, ax: Panels | None) -> AxesArray:
+def partial_effects(state: FitState, rows: Table | None, alpha: float, ax: Panels | None) -> AxesArray:
     columns = [v.name for v in state.model.variables if v.kind == "number" and v.high > v.low]
     if not columns:
         raise SemiregError("this model has no numeric predictor. See plot_forest().")
-    grid = canvas.panels(ax, len(columns), 3.4, 2.8, sharey=True)
-    for panel, column in zip(grid, columns, strict=True):
+    pairs = surfaces.pairs(state.model)
+    grid = canvas.panels(ax, len(columns) + len(pairs), 3.4, 2.8)
+    for panel, column in zip(grid, columns, strict=False):
+        if ax is None and panel is not grid[0]:
+            panel.sharey(grid[0])
         curve(state, column, None, None, False, alpha, None, panel)
         first = ax is not None or panel.get_subplotspec().is_first_col()
         panel.set_ylabel(f"Change in {state.model.family.link.scale}" if first else "")
+        panel.tick_params(labelleft=first)
+    for panel, (x, z) in zip(grid[len(columns) :], pairs, strict=True):
+        using = (name for name, (own, _) in parts(state).items() if (x, z) in surfaces.pairs(own.model))
+        surfaces.draw(state, rows, x, z, None, False, alpha, next(using, None), panel)
     return grid
 
 

@@ -1,6 +1,6 @@
 """The kinds of term. Importing a term's module registers its learner."""
 
-from semireg.terms import cnn, intercepts, linear_learner, mlp, offset, smooth, strata
+from semireg.terms import cnn, intercepts, linear_learner, mlp, offset, smooth, strata, surface
 from semireg.terms.base import TERMS, Learner, Term
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "offset",
     "smooth",
     "strata",
+    "surface",
 ]

@@ -40,6 +40,7 @@ def numbers_in(path):
     [
         "age + marker",
         "s(age) + s(marker)",
+        "te(age, marker)",
         "bs(age, df=4) + ns(np.log(marker), 3)",
         "mlp(age, marker, hidden=2)",
     ],
