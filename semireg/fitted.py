@@ -26,7 +26,8 @@ from semireg.results.sensitivity import Coefficient, sensitivity
 from semireg.results.summary import Summary, summary
 from semireg.terms.disclosure import refusal
 lazy from semireg import storage
-lazy from semireg.evaluation import confusion, cut_offs, reading, scoring
+lazy from semireg.evaluation import confusion, cut_offs, reading, recalibration, scoring
+lazy from semireg.evaluation.prevalence import Prevalence
 lazy from semireg.evaluation.reading import Groups
 lazy from semireg.results import (
     checks,
@@ -82,6 +83,11 @@ class Fit(Plots):
     def diagnostics(self) -> dict[str, float]:
         """The method's own figures, such as ``khat``, ``rhat``, ``ess`` or ``log_evidence``."""
         return dict(self._state.details.diagnostics)
+
+    @property
+    def cut_off(self) -> float | None:
+        """The cut-off that was saved with the model, if any. ``evaluate`` uses it by default."""
+        return self._state.cut_off
 
     @property
     def params(self) -> pd.Series:
@@ -277,6 +283,7 @@ class Fit(Plots):
         conditional: bool = False,
         *,
         times: ArrayLike | None = None,
+        by: str | None = None,
     ) -> pd.Series | pd.DataFrame:
         """One prediction for each row of ``data``, on its index; NaN where a predictor is missing.
 
@@ -294,9 +301,11 @@ class Fit(Plots):
                 competing risks those three are of the time to any event.
             conditional: Use the random intercepts of groups seen in fitting. Others are averaged over.
             times: For survival, in the unit of ``Surv()``.
+            by: A column such as the lesion. Each of its values gets one prediction, from the mean of its
+                complete rows on the link scale.
         """
         return prediction.predict(
-            self._state, self._training, data, interval, alpha, which, conditional, times
+            self._state, self._training, data, interval, alpha, which, conditional, times, by
         )
 
     def effects(self, data: Data, alpha: float = 0.05) -> Report:
@@ -341,6 +350,9 @@ class Fit(Plots):
         seed: int = 0,
         *,
         horizon: float | None = None,
+        subgroups: str | None = None,
+        by: str | None = None,
+        conditional: bool = False,
     ) -> Report:
         """Score the predictions for ``data``: columns ``estimate``, ``lower`` and ``upper``.
 
@@ -353,20 +365,30 @@ class Fit(Plots):
             groups: A column that names the patient, whose rows are then not taken as independent. By default
                 the fit's, where the data have it. False takes the rows as independent.
             threshold: Adds ``sensitivity``, ``specificity``, ``ppv`` and ``npv``. A risk that reaches it
-                is positive.
+                is positive. By default the saved ``cut_off``, if there is one.
             alpha: One minus the intervals' level.
             seed: For the resampling of patients.
             horizon: For survival, adds ``auc``, ``brier`` and ``observed_expected`` at this time.
+            subgroups: A column such as sex. Each of its levels is scored alone, under an outer index level.
+            by: Score one prediction for each value of this column, as ``predict`` gives it.
+            conditional: Use the random effects of groups seen in fitting, as for a patient's later visits.
         """
         coefficients.limits(alpha)
+        threshold = self.cut_off if threshold is None else threshold
         if threshold is not None:
             cut_offs.check(self._state.model.family, "threshold", threshold)
-        (rows,), codes, notes = reading.read([self], data, groups, horizon=horizon)
-        return scoring.scores(rows.cut(threshold), codes, alpha, seed, self._state.model.modelled, notes)
+        (rows,), codes, notes, parts = reading.read(
+            [self], data, groups, horizon=horizon, subgroups=subgroups, by=by, conditional=conditional
+        )
+        if threshold is not None:
+            notes.append(f"A risk of {threshold:.4g} or more is positive.")
+        return scoring.scores(
+            rows.cut(threshold), codes, alpha, seed, self._state.model.modelled, notes, parts
+        )
 
     def confusion(self, data: Data | None = None) -> Report:
         """Counts of the observed classes by the most probable one. ``data`` is as in ``evaluate``."""
-        (rows,), _, notes = reading.read([self], data, False)
+        (rows,), _, notes, _ = reading.read([self], data, False)
         return confusion.confusion(rows, self._state.model.modelled, notes)
 
     def threshold(self, data: Data | None = None, sensitivity: float = 0.9) -> float:
@@ -379,6 +401,29 @@ class Fit(Plots):
         """
         cut_offs.check(self._state.model.family, "sensitivity", sensitivity)
         return cut_offs.choose(self, data, sensitivity)
+
+    def recalibrate(
+        self,
+        data: Data | None = None,
+        prevalence: Prevalence | None = None,
+        slope: bool = False,
+        *,
+        groups: Groups = None,
+    ) -> Fit:
+        """A new ``Fit`` for another clinic. Its intervals add the recalibration's uncertainty to the model's.
+
+        It holds no training rows, groups' effects or cut-off. ``summary()`` says what was changed.
+
+        Args:
+            data: The clinic's rows, on which the intercept is estimated again.
+            prevalence: The clinic's share of events; for a multinomial outcome, a dict with each class's.
+                It corrects the odds as for a case-control study. With ``data`` that lack the outcome, it
+                becomes their mean prediction.
+            slope: Also multiply all effects by the calibration slope in ``data``.
+            groups: As in ``evaluate``.
+        """
+        check_flag("slope", slope)
+        return Fit(recalibration.recalibrate(self, data, prevalence, slope, groups))
 
     def group_effects(self) -> pd.DataFrame:
         """The ``mean`` and ``sd`` of each group's random intercept."""
@@ -420,19 +465,30 @@ class Fit(Plots):
         """
         return export.to_arviz(self._state, self._training, log_likelihood)
 
-    def save(self, path: str | os.PathLike[str], groups: bool = False, disclose: bool = False) -> None:
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        groups: bool = False,
+        disclose: bool = False,
+        *,
+        threshold: float | None = None,
+    ) -> None:
         """Write the model to one file, without its training rows.
 
         Args:
             path: The file.
             groups: Add each group's label and effect.
             disclose: Save even a model that reveals single patients, as a level with very few rows does.
+            threshold: A cut-off to keep as the loaded model's ``cut_off``, rounded down to four digits.
         """
         check_flag("groups", groups)
         check_flag("disclose", disclose)
         if self._state.details.disclosures and not disclose:
             raise SemiregError(f"this model was not saved, {refusal(self._state.details.disclosures)}")
-        storage.save(self._state if groups else replace(self._state, group_effects=None), path)
+        state = self._state if groups else replace(self._state, group_effects=None)
+        if threshold is not None:
+            state = replace(state, cut_off=cut_offs.for_saving(state.model.family, threshold))
+        storage.save(state, path)
 
 
 class _OnlyForMLE(SemiregError, AttributeError):

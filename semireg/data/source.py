@@ -32,7 +32,7 @@ class Source:
         if isinstance(data, pd.Series):
             data = data.to_frame().T
         self._is_polars = _is_polars(data, "DataFrame")
-        if not (isinstance(data, pd.DataFrame | Mapping) or self._is_polars):
+        if not is_table(data):
             raise SemiregError(
                 f"data must be a pandas or polars DataFrame or a dict of columns, not {type(data).__name__}."
             )
@@ -65,6 +65,11 @@ class Source:
         if count > 1:
             raise SemiregError(f"the data have {count} columns named {name!r}. Rename or drop all but one.")
         return self._keys[self.names.index(name)]
+
+
+def is_table(data: object) -> bool:
+    """Whether it has named columns."""
+    return isinstance(data, pd.DataFrame | Mapping) or _is_polars(data, "DataFrame")
 
 
 def objects(cells: Collection[object]) -> Array:

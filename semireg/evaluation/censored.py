@@ -45,7 +45,9 @@ def at_horizon(rows: HeldOut, groups: Array | None, what: str) -> tuple[HeldOut,
         raise SemiregError(f"{what} for family={family.name!r} needs one cause, and horizon=.")
     horizon = Horizon(rows.response, family.times[0])
     known, y = horizon.weights > 0, horizon.early & (rows.y == 1)
-    found = replace(binary_rows(y, rows.mean[:, 0], horizon.weights), sampled=True)
+    found = replace(
+        binary_rows(y, rows.mean[:, 0], horizon.weights), sampled=True, instability=rows.instability
+    )
     return found[known], None if groups is None else groups[known]
 
 

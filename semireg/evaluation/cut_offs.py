@@ -1,5 +1,6 @@
 """The cut-off that gives new patients a wanted sensitivity."""
 
+from decimal import ROUND_FLOOR, Context
 from numbers import Real
 
 import numpy as np
@@ -16,12 +17,19 @@ from semireg.util.arrays import Array
 from semireg.util.notices import warn
 
 _ROUNDING = 1e-9  # 0.9 * 30 is a little over 27
+_SAVED_DIGITS = 4
 
 
 def check(family: Family, name: str, value: object) -> None:
     needs_binary(family, f"{name}=")
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) <= 1:
         raise SemiregError(f"{name} must be a number above 0 and at most 1, not {value!r}.")
+
+
+def for_saving(family: Family, threshold: float) -> float:
+    """Rounded down, since a chosen cut-off can be exactly one patient's risk."""
+    check(family, "threshold", threshold)
+    return float(Context(_SAVED_DIGITS, ROUND_FLOOR).create_decimal(str(float(threshold))))
 
 
 def choose(fit: reading.Fitted, data: Data | None, sensitivity: float) -> float:

@@ -69,6 +69,11 @@ class HeldOut:
         )
         return replace(self, response=response, log_density=density, jackknife=jackknife)
 
+    def with_risks(self, risk: Array) -> HeldOut:
+        """The same binary outcomes, beside someone else's predictions."""
+        density = binary_rows(self.y, risk, self.response.weights).log_density
+        return HeldOut(self.family, self.response, risk[:, None], density, sampled=self.sampled)
+
     @property
     def y(self) -> Array:
         return self.response.value
@@ -173,12 +178,17 @@ def needs_binary(family: Family, what: str) -> None:
 
 
 def score_rows(
-    state: FitState, table: Table, response: Response, check_novelty: bool = False, jackknife: bool = False
+    state: FitState,
+    table: Table,
+    response: Response,
+    check_novelty: bool = False,
+    jackknife: bool = False,
+    codes: Array | None = None,
 ) -> HeldOut:
-    """Predict complete rows, as members of new groups."""
+    """Predict complete rows, as members of new groups unless ``codes`` name their own."""
     parts, unfamiliar = [], np.zeros(table.size)
     for rows, batch, design in batches(state, table):
-        part = _score(state, design, response[rows])
+        part = score_design(state, design, response[rows], None if codes is None else codes[rows])
         if jackknife:
             each = (_without_each(state, design, response[rows], effects) for effects in design.members)
             part = replace(part, jackknife=tuple(each))
@@ -194,27 +204,34 @@ def score_training_rows(
     state: FitState, training: TrainingRows, rows: Rows, held_out: bool = True
 ) -> HeldOut:
     """Predict training rows from their held-out readings and, if ``held_out``, without their folds."""
-    design, response = training.design[rows], training.response[rows]
     if not held_out:
-        return _score(state, design, response)
-    shifts = training.cross_fitting.shifts
-    found = _score(state, replace(design, offset=design.offset + shifts.values[..., rows]), response)
+        return score_design(state, training.design[rows], training.response[rows])
+    found = score_design(state, held_out_design(training, rows), training.response[rows])
     patterns = None if training.image_digests else training.digests[rows]
-    return replace(found, instability=shifts.instability, patterns=patterns)
+    return replace(found, instability=training.cross_fitting.shifts.instability, patterns=patterns)
 
 
-def _score(state: FitState, design: Design, response: Response) -> HeldOut:
+def held_out_design(training: TrainingRows, rows: Rows) -> Design:
+    """With each row's link scale where a fit without its fold would put it."""
+    design = training.design[rows]
+    return replace(design, offset=design.offset + training.cross_fitting.shifts.values[..., rows])
+
+
+def score_design(state: FitState, design: Design, response: Response, codes: Array | None = None) -> HeldOut:
+    """``codes`` name the rows' known groups, whose intercepts are then used."""
     family, weighting = state.model.family, state.model.weighting
     scores = relative_hazards(state, design) if isinstance(family, TimeToEvent) else None
+    if scores is not None and codes is not None:
+        given, average = (summarise(state, design, own, Request([], linear=True)) for own in (codes, None))
+        scores = scores + (given - average)[:, 0]
     mean = (
         scores
         if scores is not None and not family.prediction_labels
-        else summarise(state, design, None, Request([]))[:, 0]
+        else summarise(state, design, codes, Request([]))[:, 0]
     )
     sampled = bool(weighting and weighting.sampled and (response.weights != 1).any())
-    return HeldOut(
-        family, response, mean, log_density(state, design, response, mean), sampled=sampled, scores=scores
-    )
+    density = log_density(state, design, response, mean, codes)
+    return HeldOut(family, response, mean, density, sampled=sampled, scores=scores)
 
 
 def relative_hazards(state: FitState, design: Design) -> Array:
@@ -227,4 +244,6 @@ def relative_hazards(state: FitState, design: Design) -> Array:
 def _without_each(state: FitState, design: Design, response: Response, effects: Array) -> tuple[HeldOut, ...]:
     """``effects`` is (members, rows): each member's part of the link scale."""
     shifts = (effects.mean(0) - effects) / (len(effects) - 1)
-    return tuple(_score(state, replace(design, offset=design.offset + shift), response) for shift in shifts)
+    return tuple(
+        score_design(state, replace(design, offset=design.offset + shift), response) for shift in shifts
+    )

@@ -43,6 +43,11 @@ def satterthwaite(parts: Sequence[Variance]) -> Variance:
     return Variance(total, total**2 / spread if spread > 0 else np.inf)
 
 
+def inflation(instability: float) -> float:
+    """A cross-validated score's variance, over that of a test set of the same size."""
+    return 1 + _PER_INSTABILITY * instability
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How the rows with outcomes ``y`` came about: in ``groups``, and cross-validated if ``instability``.
@@ -57,8 +62,7 @@ class Sampling:
 
     @property
     def _inflation(self) -> float:
-        """A cross-validated score's variance, over that of a test set of the same size."""
-        return 1 + _PER_INSTABILITY * self.instability
+        return inflation(self.instability)
 
     @property
     def _z(self) -> float:
@@ -172,7 +176,7 @@ def _last(holds: Callable[[float], bool], inside: float, outside: float) -> floa
     return inside
 
 
-def wilson(share: float, count: int, z: float) -> Limits:
+def wilson(share: float, count: float, z: float) -> Limits:
     pseudo_share = np.divide(z**2, count)
     centre = share + pseudo_share / 2
     margin = np.sqrt(pseudo_share * share * (1 - share) + pseudo_share**2 / 4)

@@ -13,6 +13,7 @@ from semireg.inference.quadrature import hermite
 from semireg.inference.sampling import normal_draws
 from semireg.model.model import Design
 from semireg.model.state import FitState
+from semireg.results.prediction import link_draws
 from semireg.util.arrays import Array, chunks
 
 _MOST_STEPS, _NEAR_PEAK = 200, 1e-4  # of Newton's method; the tolerance is a squared distance in SDs
@@ -21,12 +22,21 @@ _ROWS_AT_ONCE = 128
 _SMALLEST = float(np.finfo(float).tiny)
 
 
-def log_density(state: FitState, design: Design, response: Response, mean: Array) -> Array:
-    """Averaged over the posterior (not under ``mle``) and over the random intercepts."""
+def log_density(
+    state: FitState, design: Design, response: Response, mean: Array, codes: Array | None = None
+) -> Array:
+    """Averaged over the posterior (not under ``mle``) and over the random intercepts.
+
+    The intercepts of the groups that ``codes`` know have their own posteriors.
+    """
     model, posterior = state.model, state.posterior
     if model.family.class_names:
         probabilities = model.family.class_probabilities(mean)
         return np.log(probabilities[np.arange(len(response)), response.value.astype(int)].clip(TINY))
+    if codes is not None and (known := (codes >= 0).any(1)).any():
+        found = log_density(state, design, response, mean)
+        found[known] = _in_known_groups(state, design[known], response[known], codes[known])
+        return found
     if model.family.multi_predictor or model.family.normal_aux:  # too many dimensions for quadrature
         return _over_draws(state, design, response)
     at_estimate = posterior.is_frequentist
@@ -60,6 +70,24 @@ def _over_draws(state: FitState, design: Design, response: Response) -> Array:
         )
         values = model.family.log_likelihood(response.column(rows), eta + intercepts, aux).value
         result[rows] = logsumexp(values, axis=1) - np.log(len(draws))
+    return result
+
+
+def _in_known_groups(state: FitState, design: Design, response: Response, codes: Array) -> Array:
+    model, posterior = state.model, state.posterior
+    count, aux = len(posterior.draws), np.ascontiguousarray(model.aux(posterior.draws))
+    normal = np.random.default_rng(1).standard_normal((len(model.groupings), count))
+    intercepts, result = (
+        normal * model.group_sds(posterior.draws, posterior.block_sds),
+        np.empty(len(response)),
+    )
+    for rows in chunks(len(response), _ROWS_AT_ONCE * FEW_DRAWS // count):
+        eta = link_draws(state, design[rows], codes[rows])
+        of_new_groups = (model.group_loadings[:, None] * (codes[rows] < 0)) @ intercepts
+        values = model.family.log_likelihood(
+            response.column(rows), eta + of_new_groups.reshape(eta.shape), aux
+        )
+        result[rows] = logsumexp(values.value, axis=1) - np.log(count)
     return result
 
 

@@ -1,6 +1,7 @@
 """Tables of scores with their intervals, and paired differences between models."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from semireg.evaluation.metrics import metrics
 from semireg.results.coefficients import limits
 from semireg.results.report import Report
 from semireg.util.arrays import Array, chunks
-from semireg.util.notices import warn
+from semireg.util.notices import gathered_notices, warn
 
 REPLICATES = 2000
 FEW_EVENTS = 5
@@ -33,12 +34,21 @@ def estimates(rows: HeldOut) -> dict[str, float]:
 
 
 def scores(
-    rows: HeldOut, groups: Array | None, alpha: float, seed: int, modelled: str, notes: Iterable[str] = ()
+    rows: HeldOut,
+    groups: Array | None,
+    alpha: float,
+    seed: int,
+    modelled: str,
+    notes: Iterable[str] = (),
+    subgroups: pd.Series | None = None,
+    only: Sequence[str] | None = None,
 ) -> Report:
     """``groups`` has a code for each row; with it the intervals allow for a group's rows being alike."""
-    keys, table = _scores({"": rows}, groups, alpha, seed)
-    frame = pd.DataFrame(table[:, : len(_COLUMNS)], [name for _, name in keys], _COLUMNS)
-    return Report.of(frame, modelled, notes=notes)
+    table, sizes = _by_subgroup({"": rows}, groups, alpha, seed, subgroups, only)
+    table = table[_COLUMNS].droplevel("model")
+    return Report.of(
+        table.rename_axis(None) if subgroups is None else table, modelled, notes=[*notes, *sizes]
+    )
 
 
 def comparison(
@@ -48,23 +58,68 @@ def comparison(
     seed: int,
     modelled: str,
     notes: Iterable[str] = (),
+    subgroups: pd.Series | None = None,
 ) -> Report:
     """Each model's scores on the same rows, and its differences from the first model."""
-    keys, table = _scores(models, groups, alpha, seed)
-    index = pd.MultiIndex.from_tuples(keys, names=["model", "score"])
-    return Report.of(pd.DataFrame(table, index, [*_COLUMNS, *_DIFFERENCES]), modelled, notes=notes)
+    table, sizes = _by_subgroup(models, groups, alpha, seed, subgroups, None)
+    return Report.of(table, modelled, notes=[*notes, *sizes])
+
+
+def _by_subgroup(
+    models: Mapping[str, HeldOut],
+    groups: Array | None,
+    alpha: float,
+    seed: int,
+    subgroups: pd.Series | None,
+    only: Sequence[str] | None,
+) -> tuple[pd.DataFrame, list[str]]:
+    """``subgroups`` is categorical. Also returns notes on their sizes."""
+    if subgroups is None:
+        return _scores(models, groups, alpha, seed, only), []
+    tables, sizes, notes = {}, [], set()
+    for code, label in enumerate(subgroups.cat.categories):
+        rows, where = (subgroups.cat.codes == code).to_numpy(), f"where {subgroups.name} is {label!r}"
+        own, codes = (
+            {name: each[rows] for name, each in models.items()},
+            None if groups is None else groups[rows],
+        )
+        if codes is not None and not np.ptp(codes):  # as when each centre is a subgroup
+            codes = None
+            notes.add("In a subgroup that is all one group, intervals take the rows as independent.")
+        try:
+            with gathered_notices() as notices:
+                tables[label] = _scores(own, codes, alpha, seed, only)
+        except SemiregError as error:
+            raise SemiregError(f"{where}, {error}") from error
+        for notice in notices:
+            replace(notice, text=f"{where}, {notice.text}").warn()
+        sizes.append(f"{label} {_size(next(iter(own.values())))}")
+    return pd.concat(tables, names=[subgroups.name]), [f"Rows: {'; '.join(sizes)}.", *notes]
+
+
+def _size(rows: HeldOut) -> str:
+    rows = observations(rows)[0]
+    has_events = rows.family.predicts_risk or rows.scores is not None
+    return f"{len(rows.y):,}" + (f" ({np.count_nonzero(rows.y):,} with an event)" if has_events else "")
 
 
 def _scores(
-    models: Mapping[str, HeldOut], groups: Array | None, alpha: float, seed: int
-) -> tuple[list[tuple[str, str]], Array]:
-    """Each (model, score), and its row of ``_COLUMNS`` and ``_DIFFERENCES``."""
+    models: Mapping[str, HeldOut], groups: Array | None, alpha: float, seed: int, only: Sequence[str] | None
+) -> pd.DataFrame:
+    """``_COLUMNS`` and ``_DIFFERENCES`` by model and score: of all scores, or ``only`` of some."""
     limits(alpha)
     check_count("seed", seed, 0, 2**32 - 1)
     first, each = next(iter(models)), {model: observations(rows, groups) for model, rows in models.items()}
     models, groups = {model: rows for model, (rows, _) in each.items()}, each[first][1]
     with np.errstate(all="ignore"):  # as a decorator it would make our warnings point at NumPy
         found = {(model, name): m for model, rows in models.items() for name, m in metrics(rows).items()}
+        if only is not None:
+            found = {
+                (model, name): found[model, name]
+                for model in models
+                for name in only
+                if (model, name) in found
+            }
         _warn_if_degenerate(models[first], groups, found)
         replicates: dict[tuple[str, str], Array] = {}
         if groups is not None:
@@ -85,7 +140,9 @@ def _scores(
                     None if own is None else own - replicates[first, name],
                     [each[name] for each in (*training[model], *training[first])],
                 )
-    return list(found), table
+    return pd.DataFrame(
+        table, pd.MultiIndex.from_tuples(found, names=["model", "score"]), [*_COLUMNS, *_DIFFERENCES]
+    )
 
 
 def _outcome(rows: HeldOut, score: str) -> Array:

@@ -20,6 +20,10 @@ _COINCIDENT = 1e-6  # knots nearer than this share of the range are one
 _TOLERANCE, _SINGULAR = 1e-8, 1e-6  # of the coefficients; the least information in any direction
 
 
+class NoCurve(SemiregError):
+    """The rows do not determine a curve."""
+
+
 class CalibrationCurve(NamedTuple):
     predicted: Array
     observed: Array
@@ -34,10 +38,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
     """
     weights = rows.response.weights / rows.response.weights.mean()
     y, link, scores = rows.y, rows.family.calibration_link, ndtri(limits(alpha))
-    if link is None:
-        raise SemiregError(
-            f"a calibration curve needs one predicted mean, and family={rows.family.name!r} has one a class."
-        )
+    assert link is not None
     eta, distinct = link.forward(rows.expected), tied_ranks(rows.expected).max() + 1
     events = min(y.sum(), (1 - y).sum()) if rows.family.predicts_risk else np.count_nonzero(y)
     most = 3 + int(events >= _EVENTS_FOR_FOUR_KNOTS) + int(events >= _EVENTS_FOR_FIVE_KNOTS)
@@ -56,7 +57,7 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
         if settled and np.linalg.eigvalsh(information)[0] > _SINGULAR:
             break
     else:
-        raise SemiregError(
+        raise NoCurve(
             "these rows give no calibration curve: the predictions are all equal, or they separate the "
             "outcomes perfectly, or there are no events. Use more rows."
         )
@@ -64,7 +65,8 @@ def calibration_curve(rows: HeldOut, groups: Array | None, alpha: float) -> Cali
     if groups is not None or not rows.family.predicts_risk:
         parts = x * (weights * (y - fitted))[:, None]
         if groups is not None:
-            parts = np.column_stack([np.bincount(groups, column) for column in parts.T])
+            codes = np.unique(groups, return_inverse=True)[1]
+            parts = np.column_stack([np.bincount(codes, column) for column in parts.T])
         if len(parts) <= count:
             raise SemiregError(f"a calibration band needs more than {count} groups. Leave groups= out.")
         covariance = covariance @ parts.T @ parts @ covariance * len(parts) / (len(parts) - 1)

@@ -47,6 +47,41 @@ class Details(Record, tag="details"):
         require(sum(block.size for block in self.blocks) <= 2 * MAX_COLUMNS, "blocks")
 
 
+class Recalibration(Record, tag="recalibration"):
+    """What ``Fit.recalibrate`` did, on so many ``rows``, or on none for a prevalence.
+
+    ``intercepts`` has an entry for each part, and ``slopes`` is empty if they were kept. ``shares`` are those
+    of the classes that the model is now calibrated for.
+    """
+
+    rows: int
+    intercepts: Array
+    slopes: Array
+    shares: Array
+
+    def validate(self) -> None:
+        require(
+            all(has_shape(a, len(a)) for a in (self.intercepts, self.slopes, self.shares)), "recalibrations"
+        )
+
+    @property
+    def note(self) -> str:
+        intercepts, slopes, shares = (
+            ", ".join(f"{value:.3g}" for value in values)
+            for values in (
+                self.intercepts,
+                self.slopes,
+                self.shares[1:] if len(self.shares) == 2 else self.shares,
+            )
+        )
+        basis = f"on {self.rows:,} rows" if self.rows else f"to a prevalence of {shares}"
+        scaled = f"multiplied by {slopes}, then " if slopes else ""
+        return (
+            f"Recalibrated {basis}: the link scale was {scaled}moved by {intercepts}. The counts of rows and "
+            "events, and the diagnostics, are those of the original fit."
+        )
+
+
 class FitState(Record, tag="fit"):
     """All that is saved of a fit."""
 
@@ -54,8 +89,13 @@ class FitState(Record, tag="fit"):
     posterior: Posterior
     details: Details
     group_effects: GroupEffects | None
+    recalibrations: tuple[Recalibration, ...] = ()
+    cut_off: float | None = None
 
     def validate(self) -> None:
+        require(
+            self.cut_off is None or (self.model.family.predicts_risk and 0 < self.cut_off <= 1), "cut-offs"
+        )
         model, posterior, blocks = self.model, self.posterior, self.details.blocks
         require(len(posterior.mean) == model.layout.size, "weights")
         require(posterior.block_sds.shape[1] == len(blocks), "prior scales")

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from semireg.data.cells import levels_in
 from semireg.data.digests import row_digests
 from semireg.data.schema import Variable
-from semireg.data.table import Table
+from semireg.data.table import Levels, Table
 from semireg.families.response import Response
 from semireg.inference.laplace import Laplace
 from semireg.model.cross_fitting import CrossFitting, Network
@@ -44,6 +45,7 @@ class TrainingRows:
     memorised: bool
     cross_fitting: CrossFitting
     table: Table
+    groupings: dict[str, Levels]  # the columns of groups= and of random effects
 
     @classmethod
     def of(cls, problem: Problem, steps: Sequence[Step], laplace: Laplace, design: Design) -> TrainingRows:
@@ -71,8 +73,19 @@ class TrainingRows:
         # The table's numbers may be views of the caller's arrays, which can change after the fit.
         columns = {v.name: copy(table.columns[v.name]) for v in problem.sample.variables if v.kind != "image"}
         own = replace(table, columns=columns)
+        names = filter(None, [*problem.formula.grouping(), problem.clustered_by])
+        groupings = {name: levels_in(table, name) for name in names}
         return cls(
-            table.index, problem.response, design, codes, digests, images, memorised, cross_fitting, own
+            table.index,
+            problem.response,
+            design,
+            codes,
+            digests,
+            images,
+            memorised,
+            cross_fitting,
+            own,
+            groupings,
         )
 
     @property

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 
+import pandas as pd
 from numpy.typing import ArrayLike
 lazy from matplotlib.axes import Axes
 
@@ -10,7 +11,10 @@ from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results.comparisons import Per
 from semireg.results.sensitivity import Coefficient
-lazy from semireg.evaluation import reading
+from semireg.util.arrays import Array
+lazy from semireg.evaluation import curves, reading
+lazy from semireg.evaluation.curves import CalibrationKind
+lazy from semireg.evaluation.held_out import HeldOut
 lazy from semireg.evaluation.reading import Groups
 lazy from semireg.plots import networks, parameters, performance, sensitivity, surfaces, survival, terms
 lazy from semireg.plots.canvas import AxesArray, Panels
@@ -100,10 +104,16 @@ class Plots:
         label: str | None = None,
         ax: Axes | None = None,
         *,
+        groups: Groups = None,
+        alpha: float = 0.05,
         horizon: float | None = None,
     ) -> Axes:
-        """The ROC curve and AUC. Here and in the next two, ``data`` and ``horizon`` are ``evaluate``'s."""
-        return performance.roc(reading.read([self], data, horizon=horizon).rows[0], label, ax)
+        """The ROC curve, with the AUC and its interval.
+
+        Here and in the other plots and tables of performance, ``data``, ``groups`` and ``horizon`` are those
+        of ``evaluate``.
+        """
+        return performance.roc(*self._scored(data, groups, horizon), label, alpha, ax)
 
     def plot_calibration(
         self,
@@ -113,14 +123,14 @@ class Plots:
         label: str | None = None,
         ax: Axes | None = None,
         *,
+        bins: int = 10,
         horizon: float | None = None,
     ) -> Axes:
-        """Observed against predicted, as a smooth curve with a band, which ``groups`` makes cluster-robust.
+        """Observed against predicted: a point for each of ``bins`` equal groups, and a smooth curve.
 
-        The ticks along the top are the percentiles of the predictions.
+        A histogram shows the spread of the predictions, and the legend the calibration slope and intercept.
         """
-        (rows,), codes, _ = reading.read([self], data, groups, horizon=horizon)
-        return performance.calibration(rows, codes, label, alpha, ax)
+        return performance.calibration(*self._scored(data, groups, horizon), label, alpha, bins, ax)
 
     def plot_decision(
         self,
@@ -129,12 +139,50 @@ class Plots:
         label: str | None = None,
         ax: Axes | None = None,
         *,
+        groups: Groups = None,
+        alpha: float = 0.05,
         horizon: float | None = None,
     ) -> Axes:
-        """Net benefit at each of the risks ``thresholds``, beside treating all and treating none."""
-        return performance.decision(
-            reading.read([self], data, horizon=horizon).rows[0], thresholds, label, ax
-        )
+        """Net benefit at each of the risks ``thresholds``, with its band, beside treating all and none."""
+        return performance.decision(*self._scored(data, groups, horizon), thresholds, label, alpha, ax)
+
+    def roc_table(self, data: Data | None = None, *, horizon: float | None = None) -> pd.DataFrame:
+        """The points of ``plot_roc``: ``threshold``, ``sensitivity`` and ``specificity``."""
+        return curves.roc(self._scored(data, False, horizon)[0])
+
+    def calibration_table(
+        self,
+        data: Data | None = None,
+        groups: Groups = None,
+        *,
+        kind: CalibrationKind = "groups",
+        bins: int = 10,
+        alpha: float = 0.05,
+        horizon: float | None = None,
+    ) -> pd.DataFrame:
+        """The points of ``plot_calibration``: ``predicted``, ``observed``, ``lower``, ``upper`` and ``rows``.
+
+        ``kind="curve"`` gives its smooth curve instead.
+        """
+        return curves.calibration(*self._scored(data, groups, horizon), alpha, kind, bins)
+
+    def decision_table(
+        self,
+        data: Data | None = None,
+        thresholds: ArrayLike | None = None,
+        *,
+        groups: Groups = None,
+        alpha: float = 0.05,
+        horizon: float | None = None,
+    ) -> pd.DataFrame:
+        """For ``plot_decision``: ``threshold``, ``net_benefit``, ``lower``, ``upper`` and ``treat_all``."""
+        return curves.decision(*self._scored(data, groups, horizon), thresholds, alpha)
+
+    def _scored(
+        self, data: Data | None, groups: Groups, horizon: float | None
+    ) -> tuple[HeldOut, Array | None]:
+        scored = reading.read([self], data, groups, horizon=horizon)
+        return scored.rows[0], scored.groups
 
     def plot_survival(
         self,

@@ -20,7 +20,9 @@ from semireg.model.moderation import moderated_mean
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results import novelty
+from semireg.results.averaged_rows import unit_design
 from semireg.results.coefficients import limits
+from semireg.terms.group_effects import GroupEffects
 from semireg.util.arrays import Array, Rows, chunks
 from semireg.util.notices import warn
 
@@ -51,6 +53,7 @@ def predict(
     which: str,
     conditional: bool,
     times: object = None,
+    by: str | None = None,
 ) -> Predictions:
     family = state.model.family
     check_choice("which", which, _WHICH + _OVER_TIME * isinstance(family, TimeToEvent))
@@ -59,7 +62,7 @@ def predict(
     if which == "median" and isinstance(family, TimeToEvent):
         edges = family.baseline.grid.edges
         return _medians(
-            predict(state, training, data, interval, alpha, "survival", conditional, edges), edges
+            predict(state, training, data, interval, alpha, "survival", conditional, edges, by), edges
         )
     if which != "linear":
         state = replace(state, model=state.model.at(times, "risk" if which == "mean" else which))
@@ -72,10 +75,10 @@ def predict(
             "interval='prediction' covers a new outcome, which has no link scale. Leave which= out."
         )
     conditional = conditional and bool(state.model.groupings)
-    if conditional and state.group_effects is None:
-        raise SemiregError(
-            "this model was saved without its groups' effects. Save it with save(path, groups=True)."
-        )
+    if conditional:
+        _needs_effects(state)
+    if by is not None and data is None:
+        raise SemiregError(f"by={by!r} needs the data that hold that column.")
     labels = _labels(state, request)
     if data is None:
         training = needs_rows(training)
@@ -86,10 +89,14 @@ def predict(
         names = [
             *(v.name for v in variables),
             *(name for g in state.model.groupings for name in g.group_columns),
+            *([by] if isinstance(by, str) else []),
         ]
         data = Source(data).frame(names, [v.name for v in variables if v.kind == "image"])
     table = read_new(state.model.variables, data)
-    codes = _group_codes(state, data) if conditional else None
+    codes = group_codes(state, data) if conditional else None
+    if by is not None:
+        index, known, design, codes = unit_design(state, data, by, table, codes)
+        return labelled(summarise(state, design, codes, request), labels, index[known]).reindex(index)
     result, scores = (
         np.full((table.size, 1 + len(request.probabilities), len(labels) or 1), np.nan),
         np.full(table.size, np.nan),
@@ -120,7 +127,9 @@ def _medians(survival: Predictions, times: Array) -> Predictions:
 
 def needs_rows(training: TrainingRows | None) -> TrainingRows:
     if training is None:
-        raise SemiregError("a loaded model holds no training rows. Pass the data to use.")
+        raise SemiregError(
+            "a pooled, recalibrated or loaded model holds no training rows. Pass the data to use."
+        )
     return training
 
 
@@ -302,9 +311,18 @@ def _new_outcome(state: FitState, design: Design, codes: Array | None, request: 
     return np.concatenate([mean, np.column_stack(bounds)[..., None]], axis=1)
 
 
-def _group_codes(state: FitState, data: Data) -> Array:
-    assert state.group_effects is not None
-    codes = state.group_effects.codes([g.group_columns for g in state.model.groupings], data)
+def _needs_effects(state: FitState) -> GroupEffects:
+    if state.group_effects is None and state.recalibrations:
+        raise SemiregError("a recalibrated model is for another clinic, so it knows no group's effect.")
+    if state.group_effects is None:
+        raise SemiregError(
+            "this model was saved without its groups' effects. Save it with save(path, groups=True)."
+        )
+    return state.group_effects
+
+
+def group_codes(state: FitState, data: Data) -> Array:
+    codes = _needs_effects(state).codes([g.group_columns for g in state.model.groupings], data)
     if len(codes) and (codes < 0).all():
         warn(
             "no_known_group",

@@ -264,4 +264,7 @@ def _notes(state: FitState) -> list[str]:
             f"Effects allow for confounding left unread in the image: {model.allowance.unread:.2f} "
             f"(sd {model.allowance.sd:.2f}) times what was removed. See sensitivity()."
         )
+    notes += [one.note for one in state.recalibrations]
+    if state.cut_off is not None:
+        notes.append(f"The saved cut-off is {state.cut_off:g}: a risk that reaches it is positive.")
     return [*notes, *model.family.notes]

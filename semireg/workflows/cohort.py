@@ -27,6 +27,7 @@ from semireg.formula.parser import Formula
 from semireg.inference.methods.base import Run
 from semireg.model.cross_fitting import MOST_RANKED
 from semireg.model.problem import Problem, Reading, read_problem, read_sample
+from semireg.model.state import FitState
 from semireg.model.training_rows import tabular_digests
 from semireg.results.prediction import needs_rows
 from semireg.util.arrays import Array, Rows
@@ -58,6 +59,12 @@ class Cohort:
     def fit(self, formula: Formula, rows: Rows = slice(None), **changes: Any) -> Fit:
         return api.fit(formula, self.frame.iloc[rows], **self.options | changes)
 
+    def response_for(self, state: FitState, rows: Rows) -> Response:
+        """These rows' outcomes, as that fit codes them."""
+        response = state.model.read_outcome(self.frame.iloc[rows])[1]
+        assert response is not None
+        return response.weighted(self.response.weights[rows])
+
     def test(
         self, formula: Formula, test: Array, sensitivity: float | None = None, horizon: float | None = None
     ) -> Fold:
@@ -68,11 +75,7 @@ class Cohort:
                 fit = self.fit(formula, train)
                 state, training = fit._state, needs_rows(fit._training)
                 table = read_new(state.model.variables, self.frame.iloc[test])
-                response = state.model.read_outcome(self.frame.iloc[test])[1]  # as this fit codes it
-                assert response is not None
-                rows = score_rows(
-                    at_horizon(state, horizon), table, response.weighted(self.response.weights[test])
-                )
+                rows = score_rows(at_horizon(state, horizon), table, self.response_for(state, test))
                 if sensitivity is not None:
                     rows = rows.cut(cut_offs.on_training_rows(state, training, sensitivity))
         except SemiregError as error:

@@ -9,6 +9,7 @@ from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing
 from semireg.formula.expression import Expression
 from semireg.formula.parser import Formula
+from semireg.terms.intercepts import nested
 from semireg.util.arrays import Array
 from semireg.util.notices import warn
 from semireg.workflows.cohort import Cohort
@@ -26,7 +27,7 @@ class Splitter:
         self.grouped, self.rng = cohort.groups is not None, np.random.default_rng(cohort.seed)
         self.unit = "groups" if self.grouped else "rows"
         self.units = np.arange(table.size) if cohort.groups is None else cohort.groups
-        self.count, self.needs = int(self.units.max()) + 1, _required_rows(cohort, formula, table)
+        self.count, self.needs = int(self.units.max()) + 1, required_rows(cohort, formula, table)
         outcome = cohort.family.strata(cohort.response)
         self.strata = np.unique(np.column_stack([outcome, *strata]), axis=0, return_inverse=True)[1].ravel()
         # A group goes by the rarest stratum that it holds, and by how many such rows it has.
@@ -45,6 +46,17 @@ class Splitter:
             )
         split, reasons = self._best(lambda: self._assign(np.arange(self.count) % folds, folds), self.grouped)
         self._report([split], reasons, len(split))
+        return split
+
+    def given(self, split: Array, column: str) -> Array:
+        """A fold for each of the codes in ``split``, which are those of the caller's ``column``."""
+        if not nested(self.units, split):
+            raise SemiregError(
+                f"some groups, or identical images, have rows in more than one level of folds={column!r}, so "
+                "they would be both trained on and tested. Keep each in one level."
+            )
+        split = split.copy()
+        self._report([split], self._keep_in_training(split), len(split))
         return split
 
     def holdouts(self, share: float, repeats: int) -> list[Array]:
@@ -135,7 +147,7 @@ class _Required:
     is_outcome: bool = False
 
 
-def _required_rows(cohort: Cohort, formula: Formula, table: Table) -> list[_Required]:
+def required_rows(cohort: Cohort, formula: Formula, table: Table) -> list[_Required]:
     def levels(expression: Expression) -> tuple[Array, list[str]]:
         values = expression.freeze(table).evaluate(table)
         if isinstance(values, Levels):

@@ -16,14 +16,17 @@ from semireg.data.schema import read_columns
 from semireg.data.source import Data, Source
 from semireg.data.table import Levels
 from semireg.errors import SemiregError, check_count, check_fraction
-from semireg.evaluation import cut_offs, scoring
+from semireg.evaluation import curves, cut_offs, scoring
+from semireg.evaluation.curves import CalibrationKind
 from semireg.evaluation.held_out import Fold, HeldOut, pooled
 from semireg.families.base import strata_of
 from semireg.formula.parser import Formula
 from semireg.plots import performance
+from semireg.results.averaged_rows import labels_of, read_levels
 from semireg.results.coefficients import limits
 from semireg.results.prediction import labelled
 from semireg.results.report import Report
+from semireg.terms.intercepts import nested
 from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers
@@ -39,7 +42,8 @@ class CrossValidation:
     Attributes:
         scores: Of all out-of-fold predictions together, shaped as ``Fit.evaluate``.
         predictions: Out-of-fold, on the caller's index; NaN for a row that was not scored.
-        folds: Each row's fold, from 0; missing for a row that was not scored.
+        folds: Each row's fold; missing for a row that was not scored. A fold that is one centre or group has
+            its name, and others are numbered from 0.
         fold_scores: One row of scores for each fold.
     """
 
@@ -53,19 +57,40 @@ class CrossValidation:
     def __repr__(self) -> str:
         return f"{len(self.fold_scores)}-fold cross-validation on {len(self._rows.y):,} rows\n{self.scores}"
 
-    def plot_roc(self, label: str | None = None, ax: Axes | None = None) -> Axes:
+    def plot_roc(self, label: str | None = None, ax: Axes | None = None, *, alpha: float = 0.05) -> Axes:
         """As ``Fit.plot_roc``, for the out-of-fold predictions."""
-        return performance.roc(self._rows, label, ax)
+        return performance.roc(self._rows, self._groups, label, alpha, ax)
 
-    def plot_calibration(self, alpha: float = 0.05, label: str | None = None, ax: Axes | None = None) -> Axes:
+    def plot_calibration(
+        self, alpha: float = 0.05, label: str | None = None, ax: Axes | None = None, *, bins: int = 10
+    ) -> Axes:
         """As ``Fit.plot_calibration``, for the out-of-fold predictions."""
-        return performance.calibration(self._rows, self._groups, label, alpha, ax)
+        return performance.calibration(self._rows, self._groups, label, alpha, bins, ax)
 
     def plot_decision(
-        self, thresholds: ArrayLike | None = None, label: str | None = None, ax: Axes | None = None
+        self,
+        thresholds: ArrayLike | None = None,
+        label: str | None = None,
+        ax: Axes | None = None,
+        *,
+        alpha: float = 0.05,
     ) -> Axes:
         """As ``Fit.plot_decision``, for the out-of-fold predictions."""
-        return performance.decision(self._rows, thresholds, label, ax)
+        return performance.decision(self._rows, self._groups, thresholds, label, alpha, ax)
+
+    def roc_table(self) -> pd.DataFrame:
+        """As ``Fit.roc_table``, for the out-of-fold predictions."""
+        return curves.roc(self._rows)
+
+    def calibration_table(
+        self, *, kind: CalibrationKind = "groups", bins: int = 10, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """As ``Fit.calibration_table``, for the out-of-fold predictions."""
+        return curves.calibration(self._rows, self._groups, alpha, kind, bins)
+
+    def decision_table(self, thresholds: ArrayLike | None = None, *, alpha: float = 0.05) -> pd.DataFrame:
+        """As ``Fit.decision_table``, for the out-of-fold predictions."""
+        return curves.decision(self._rows, self._groups, thresholds, alpha)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -88,7 +113,7 @@ class Resampling:
 def cross_validate(
     formula: str,
     data: Data,
-    folds: int = 5,
+    folds: int | str = 5,
     groups: str | None = None,
     n_jobs: int | None = None,
     *,
@@ -107,7 +132,7 @@ def cross_validate(
     Args:
         formula: As for ``fit``.
         data: As for ``fit``.
-        folds: How many.
+        folds: How many; or a column such as the centre, whose levels are then left out in turn.
         groups: A column that names the patient; by default, that of the formula's ``(1 | group)``. A
             patient's rows stay in one fold, and intervals come from resampling patients.
         n_jobs: Workers, as in joblib. An active joblib backend is used.
@@ -118,7 +143,8 @@ def cross_validate(
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the folds.
     """
-    check_count("folds", folds, 2, MOST_SPLITS)
+    if not isinstance(folds, str):
+        check_count("folds", folds, 2, MOST_SPLITS)
     limits(alpha)
     workers, source = Workers(n_jobs, progress), Source(data)
     parsed = api.parse(formula, source, groups, options)
@@ -126,12 +152,14 @@ def cross_validate(
     table = problem.sample.table
     _check_cut_offs(cohort, threshold, sensitivity)
     cohort = prepared(cohort, problem, progress)
-    split = Splitter(cohort, parsed, table, []).folds(folds)
+    split, names = _named_folds(
+        Splitter(cohort, parsed, table, []), folds, data, cohort.used, [groups, *parsed.grouping()]
+    )
     tests = test_sets(split)
     parts = _test_all(workers, "Folds", cohort, parsed, tests, threshold, sensitivity, horizon)
 
     rows, order = pooled(parts), np.concatenate(tests)
-    mean, fold = np.full((len(cohort.index), rows.mean.shape[1]), np.nan), np.full(len(cohort.index), np.nan)
+    mean, fold = np.full((len(cohort.index), rows.mean.shape[1]), np.nan), np.full(len(cohort.index), -1)
     mean[cohort.used[order]], fold[cohort.used[order]] = rows.mean, split[order]
     codes = None if cohort.groups is None else cohort.groups[order]
     return CrossValidation(
@@ -141,8 +169,8 @@ def cross_validate(
             rows.family.prediction_labels or rows.family.parts * (mean.shape[1] > 1),
             cohort.index,
         ),
-        pd.Series(fold, cohort.index, "Int64", "fold"),
-        fold_scores(parts).set_axis(pd.Index([split[t[0]] for t in tests], name="fold")),
+        pd.Series(names.array.take(fold, allow_fill=True), cohort.index, name="fold"),
+        fold_scores(parts).set_axis(pd.Index(names[[split[t[0]] for t in tests]].tolist(), name=names.name)),
         _rows=rows,
         _groups=codes,
     )
@@ -201,6 +229,28 @@ def resample(
     )
     scores["iqr"] = scores["upper_quartile"] - scores["lower_quartile"]
     return Resampling(Report.of(scores, cohort.family.describe(parsed.outcome.label)), each)
+
+
+def _named_folds(
+    splitter: Splitter, folds: int | str, data: Data, used: Array, groupings: list[str | None]
+) -> tuple[Array, pd.Index]:
+    """The split, and each fold's name. A fold that is one level of one of the ``groupings`` has its name."""
+    for column in [folds] if isinstance(folds, str) else filter(None, groupings):
+        levels = read_levels(data, column, "folds").in_use()
+        codes = levels.codes[used]
+        if isinstance(folds, str):
+            if (codes < 0).any():
+                raise SemiregError(f"folds={column!r} is missing in {(codes < 0).sum():,} rows. Drop them.")
+            check_count(f"the number of levels of folds={column!r}", len(np.unique(codes)), 2, MOST_SPLITS)
+        elif not (
+            len(np.unique(codes)) == folds and nested(splitter.units, codes) and nested(codes, splitter.units)
+        ):
+            continue
+        return splitter.given(codes, column), pd.Index(
+            labels_of(data, column, levels).to_series().convert_dtypes()
+        )
+    assert not isinstance(folds, str)
+    return splitter.folds(folds), pd.Index(range(folds), "Int64", name="fold")
 
 
 def test_sets(split: Array) -> list[Array]:
