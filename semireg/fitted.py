@@ -20,10 +20,11 @@ from semireg.model.training_rows import TrainingRows
 from semireg.plots.methods import Plots
 from semireg.results import coefficients
 from semireg.results.comparisons import Per
+from semireg.results.document import Summary
 from semireg.results.ratios import ratios
 from semireg.results.report import Report
 from semireg.results.sensitivity import Coefficient, sensitivity
-from semireg.results.summary import Summary, summary
+from semireg.results.summary import summary
 from semireg.terms.disclosure import refusal
 lazy from semireg import storage
 lazy from semireg.evaluation import confusion, cut_offs, reading, recalibration, scoring
@@ -39,6 +40,7 @@ lazy from semireg.results import (
     novelty,
     prediction,
 )
+lazy from semireg.results.effect_rows import Labels
 lazy from semireg.results.image_shares import image_shares
 lazy from semireg.results.paper_table import PaperTable, paper_table
 lazy from semireg.results.settings import Setting
@@ -191,12 +193,18 @@ class Fit(Plots):
         """As ``odds_ratios``, for survival, with the column ``hazard_ratio``."""
         return ratios(self._state, "hazard_ratio", alpha, per, kind)
 
-    def table(self, per: Per = None, alpha: float = 0.05) -> PaperTable:
+    def table(self, per: Per = None, alpha: float = 0.05, *, labels: Labels = None) -> PaperTable:
         """The paper's table: each variable's levels or unit, rows, events, ratio, interval and joint test.
 
-        ``per`` is as in ``odds_ratios``. A loaded model has no rows to count.
+        It has ``to_frame()``, ``as_text()``, ``as_html()``, ``as_latex()`` and ``as_markdown()``. A loaded
+        model has no rows to count.
+
+        Args:
+            per: The units, as in ``odds_ratios``.
+            alpha: One minus the intervals' level.
+            labels: Names to show for columns or terms, as ``{"size": "Diameter, mm"}``.
         """
-        return paper_table(self._state, self._training, per, alpha)
+        return paper_table(self._state, self._training, per, alpha, labels)
 
     def contrast(
         self,
@@ -216,7 +224,8 @@ class Fit(Plots):
             b: Other values of the same predictors.
             at: Values of further predictors. Without ``data``, the rest are at their mean or commonest level.
             data: The rows over which to standardise. Each is predicted under ``a`` and under ``b``.
-            scale: ``"ratio"`` is the family's odds, rate or hazard ratio, and a Gaussian's difference.
+            scale: ``"ratio"`` is the family's odds, rate or hazard ratio, or a Gaussian's difference, given
+                the other predictors. With ``data`` it is averaged over the rows on the link scale.
                 ``"difference"`` and ``"risk_ratio"`` compare the mean predictions for ``data``.
             times: For survival: the times by which risks are compared.
             alpha: One minus the interval's level.
@@ -232,9 +241,9 @@ class Fit(Plots):
 
         Poisson and ``cbind()`` counts have ``dispersion``, and an ordinal model ``proportional_odds``.
         Survival has ``proportional_hazards``, for the whole model and then for each term. Every method but
-        ``mle`` adds ``prior_influence``.
+        ``mle`` adds ``prior_influence``. The checks need the training rows, so run them before saving.
         """
-        return checks.check(self._state, prediction.needs_rows(self._training))
+        return checks.check(self._state, self._training)
 
     def sensitivity(self, name: Coefficient, per: Per | float = None, alpha: float = 0.05) -> Report:
         """After ``cnn()``: a coefficient's ratio, or difference, with ``lower`` and ``upper``, by ``unread``.

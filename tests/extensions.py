@@ -49,7 +49,7 @@ class Wave(Term, tag="tests.wave"):
         return Columns(np.column_stack([np.sin(angle), np.cos(angle)]) - self.means)
 
     def describe(self, gamma):
-        return [Description(self.label, "complex intercept", "both weights")]
+        return [Description(self.label, "a wave that repeats", "both weights")]
 
 
 @TERMS.register

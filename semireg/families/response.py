@@ -38,6 +38,10 @@ class Response:
         """The number of observations that the rows stand for."""
         return float(self.weights.sum())
 
+    def sizes(self, sampled: bool) -> Array:
+        """How many observations each row is. Weights that are ``sampled`` count for nothing here."""
+        return self.arrays.get("trials", np.ones(len(self))) if sampled else self.weights
+
     def __len__(self) -> int:
         return len(self.weights)
 

@@ -131,7 +131,7 @@ def fit_model(
 
 def _events(problem: Problem) -> tuple[int, ...]:
     family, response = problem.family, problem.response
-    sizes = np.ones(len(response)) if problem.sample.table.sampled else response.weights
+    sizes = response.sizes(problem.sample.table.sampled)
     each = (family.events(response, part) for part in range(len(family.parts)))
     return tuple(round(float(sizes @ own)) for own in each if own is not None)
 

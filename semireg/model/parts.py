@@ -50,6 +50,11 @@ class _Sum(Term):
         offset = sum(factor * own.offset for factor, own in zip(self.factors, each, strict=True))
         return Columns(np.hstack([own.values for own in each]), offset)
 
+    @property
+    def has_test(self) -> bool:
+        """A difference between two predictors' curves can be zero when their weights are not."""
+        return len(self.terms) == 1 and self.terms[0].has_test
+
     def _with_gamma(self, gamma: Array) -> Iterator[tuple[Term, Array]]:
         return zip(
             self.terms, np.split(gamma, np.cumsum([len(t.blocks) for t in self.terms])[:-1]), strict=True

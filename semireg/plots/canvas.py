@@ -57,6 +57,7 @@ def panels(
     )
     for item in grid.flat:
         item.spines[["top", "right"]].set_visible(False)
+        item.tick_params(labelleft=True, labelbottom=True)  # which shared axes would hide
     for item in grid.ravel()[count:]:
         item.remove()
     return grid.ravel()[:count]

@@ -16,8 +16,18 @@ lazy from semireg.evaluation import curves, reading
 lazy from semireg.evaluation.curves import CalibrationKind
 lazy from semireg.evaluation.held_out import HeldOut
 lazy from semireg.evaluation.reading import Groups
-lazy from semireg.plots import networks, parameters, performance, sensitivity, surfaces, survival, terms
+lazy from semireg.plots import (
+    forest,
+    networks,
+    parameters,
+    performance,
+    sensitivity,
+    surfaces,
+    survival,
+    terms,
+)
 lazy from semireg.plots.canvas import AxesArray, Panels
+lazy from semireg.results.effect_rows import Labels
 
 
 class Plots:
@@ -29,12 +39,11 @@ class Plots:
     _state: FitState
     _training: TrainingRows | None
 
-    def plot_forest(self, per: Per = None, alpha: float = 0.05, ax: Axes | None = None) -> Axes:
-        """Odds, rate or hazard ratios with their intervals; coefficients for a Gaussian outcome.
-
-        Each row is labelled with its unit, and the axis with the outcome. ``per`` is as in ``odds_ratios``.
-        """
-        return parameters.forest(self._state, per, alpha, ax)
+    def plot_forest(
+        self, per: Per = None, alpha: float = 0.05, ax: Axes | None = None, *, labels: Labels = None
+    ) -> Axes:
+        """What ``table()`` gives, with each interval drawn. ``per`` and ``labels`` are as there."""
+        return forest.draw(self._state, self._training, per, alpha, labels, ax)
 
     def plot_posterior(
         self, names: str | Sequence[str] | None = None, label: str | None = None, ax: Panels | None = None

@@ -1,6 +1,5 @@
-"""Plots of what a fit learnt: a forest of ratios, posterior densities and relevance."""
+"""Plots of what a fit learnt: posterior densities and relevance."""
 
-import textwrap
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,63 +12,9 @@ from semireg.plots import canvas
 from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import coefficients
 from semireg.results.by_part import flat
-from semireg.results.comparisons import Per
-from semireg.results.ratios import linear_effects
 
 _BANDWIDTH = 0.22  # of a posterior's density, in SDs
 _TAIL, _POINTS = 0.0005, 200  # a density is drawn between these tails of the draws, at this many points
-_DECIMALS = (2, 8)  # the fewest and the most
-_LARGEST_PLAIN = 1e5  # larger numbers get an exponent
-_LONGEST_LINE = 52  # characters
-
-
-def forest(state: FitState, per: Per, alpha: float, ax: Axes | None) -> Axes:
-    ratio, table = state.model.family.ratio, linear_effects(state, alpha, per)
-    if table.empty:
-        raise SemiregError(
-            "this model has no linear coefficient to show. See plot_curve() or plot_effects()."
-        )
-    centre, lower, upper = table.iloc[:, :3].to_numpy(float).T
-    # Enough decimals to tell the narrowest interval's ends apart.
-    decimals = int(np.clip(np.ceil(-np.log10(np.fmin.reduce(upper - lower, initial=0.1) / 4)), *_DECIMALS))
-    pruned = table.get("pruned", np.zeros(len(table), bool))
-    figures = [_figures(row, decimals) for row in zip(centre, lower, upper, strict=True)]
-    names = [_row_label(flat(name), table.attrs["units"][name]) for name in table.index]
-    lines, rows = [name.splitlines() for name in names], np.arange(len(table))
-    width, height = max(len(line) for own in lines for line in own), max(map(len, lines))
-    ax = canvas.axes(ax, 5.2 + 0.08 * width, 1.2 + (0.17 + 0.17 * height) * len(table))
-    ax.hlines(rows, lower, upper, color=canvas.COLOURS[0], linewidth=1.6)
-    canvas.series(ax, centre, rows, linestyle="", marker="s", markersize=5)
-    null = 1.0 if ratio else 0.0
-    ax.axvline(null, **canvas.GUIDE)
-    ax.update_datalim([(null, 0)])
-    ax.autoscale_view()
-    canvas.rows_down(ax, names)
-    for row, (figure, is_pruned) in enumerate(zip(figures, pruned, strict=True)):
-        shown = "pruned" if is_pruned else figure
-        ax.text(1.03, row, shown, transform=ax.get_yaxis_transform(), va="center", fontsize="small")
-    if ratio:
-        canvas.log_scale(ax, "x")
-    what = " ".join(filter(None, [table.columns[0].replace("_", " ").capitalize(), table.index.names[-1]]))
-    ax.set_xlabel(
-        canvas.text(f"{what} ({canvas.level(alpha)} interval)\n") + canvas.outcome(state.model.modelled)
-    )
-    ax.spines["left"].set_visible(False)
-    return ax
-
-
-def _figures(row: tuple[float, float, float], decimals: int) -> str:
-    return "" if np.isnan(row[0]) else "{} ({}, {})".format(*(_number(value, decimals) for value in row))
-
-
-def _number(value: float, decimals: int) -> str:
-    plain = 10.0**-decimals <= abs(value) < _LARGEST_PLAIN
-    return (f"{value:.{decimals}f}" if plain else f"{value:.2g}").replace("-", "\N{MINUS SIGN}")
-
-
-def _row_label(name: str, unit: str) -> str:
-    label = f"{name} ({unit})"
-    return label if len(label) <= _LONGEST_LINE else f"{name}\n{textwrap.fill(f'({unit})', _LONGEST_LINE)}"
 
 
 def posterior(
@@ -104,9 +49,8 @@ def posterior(
             # Smoothing adds variance; shrinking the draws first keeps the width that the summary reports.
             shrunk = values.mean() + (values - values.mean()) / np.hypot(1, _BANDWIDTH)
             canvas.series(panel, x, gaussian_kde(shrunk, _BANDWIDTH)(x), shown_as)
-        panel.set(xlabel=canvas.text(name), yticks=[], ylim=(0, 1.1 * (panel.dataLim.y1 or 1)))
-        panel.locator_params(axis="x", nbins=5)
-        panel.spines["left"].set_visible(False)
+        panel.set(xlabel=canvas.text(name), ylabel="Density", ylim=(0, 1.1 * (panel.dataLim.y1 or 1)))
+        panel.locator_params(nbins=4)
     if label or canvas.drawn(grid[0]) > 1:
         canvas.legend(grid[0], "lower left", bbox_to_anchor=(0, 1), ncols=2, borderaxespad=0)
     return grid[0] if one else grid

@@ -1,9 +1,10 @@
 """The statistics of ``Fit.check`` for dispersion, proportional odds and the prior's influence."""
 
 import numpy as np
-from scipy.special import chdtrc, expit, fdtrc, logit
+from scipy.special import chdtrc, expit, fdtrc, logit, ndtri
 
 from semireg.families.links import LOGIT
+from semireg.inference import newton
 from semireg.inference.canonical import solve_canonical
 from semireg.inference.dispersion import dispersion
 from semireg.inference.laplace import approximate
@@ -11,16 +12,17 @@ from semireg.inference.merging import likelihood_of
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results import coefficients
+from semireg.results.joint_tests import Test
 from semireg.util.arrays import summing
 
-type Test = tuple[float, float, float]  # the statistic, its degrees of freedom and its p-value
-
 _TOLERANCE = 1e-6
+_VAGUE = 1e-12  # the share of the precision that stands for a flat prior, so that it can be inverted
 _FEWEST_A_SLOPE = 3  # rows on a split's smaller side; with fewer, its own slopes cannot be estimated
 
 
 def counts_dispersion(state: FitState, training: TrainingRows) -> Test | None:
-    return dispersion(approximate(training.cross_fitting.regression, state.details.samples_scales))
+    found = dispersion(approximate(training.cross_fitting.regression, state.details.samples_scales))
+    return None if found is None else Test(*found)
 
 
 def proportional_odds(state: FitState, training: TrainingRows) -> Test | None:
@@ -45,14 +47,16 @@ def proportional_odds(state: FitState, training: TrainingRows) -> Test | None:
         found = solve_canonical(LOGIT, x, offset, weights[None], (weights * y @ x)[None], start, _TOLERANCE)
         slopes.append(found.coefficients[0])
         risks.append(expit(offset + x @ slopes[-1]))
-    # What each row's residual does to each split's slopes
+    # How much each row's residual moves each split's slopes
     pulls = [x @ np.linalg.pinv((x.T * weights * p * (1 - p)) @ x, hermitian=True)[:, 1:] for p in risks]
-    is_robust = bool(state.details.clusters or training.table.sampled)
+    # These fits have no random intercept, so the rows that share one are taken as a cluster.
+    groups = fitting.groups if state.details.clusters else fitting.regression.group
+    is_robust = groups is not None or training.table.sampled
     if is_robust:
         units = np.hstack(
             [u * (weights * (y - p))[:, None] for u, y, p in zip(pulls, above, risks, strict=True)]
         )
-        if (groups := fitting.groups) is not None:
+        if groups is not None:
             units = summing(groups, groups.max() + 1) @ units
         covariance = units.T @ units
     else:
@@ -65,19 +69,29 @@ def proportional_odds(state: FitState, training: TrainingRows) -> Test | None:
     solved, _, df, _ = np.linalg.lstsq(steps @ covariance @ steps.T, differences, rcond=1e-12)
     statistic = float(differences @ solved)
     if not is_robust:
-        return statistic, float(df), float(chdtrc(df, statistic))
-    rest = max(len(units) - df, 1)  # Hotelling's
-    return statistic, float(df), float(fdtrc(df, rest, statistic * rest / (df * len(units))))
+        return Test(statistic, float(df), float(chdtrc(df, statistic)))
+    # Hotelling's distribution. Each split's fit has used up some of the units, which shrinks the sandwich.
+    left = len(units) - x.shape[1] - df + 1
+    if left < 1:
+        return None
+    return Test(statistic, float(df), float(fdtrc(df, left, statistic * left / (df * len(units)))))
 
 
 def prior_influence(state: FitState, training: TrainingRows) -> float:
-    """How far, in its SDs, the most affected coefficient would move if the linear terms' prior were flat.
+    """The most, in its SDs, that a coefficient's 95% limit would move if the linear terms' prior were flat.
 
-    That is to first order, and at the mode, where the prior's pull balances the likelihood's.
+    Both fits are normal approximations, and the flat one is a Newton step from the other.
     """
     fitting, linear = training.cross_fitting, state.model.layout.linear
-    pull = likelihood_of(fitting.regression).evaluate(fitting.mode[None])[1][0, linear]
-    covariance = np.linalg.inv(fitting.precision)[linear, linear]
+    free = slice(fitting.regression.layout.logs.start)  # scales stay as they are
+    likelihood, precision = (
+        likelihood_of(fitting.regression).expand(fitting.mode),
+        fitting.precision[free, free],
+    )
+    flat = precision.copy()
+    flat[linear, linear] = likelihood.information[linear, linear] + _VAGUE * precision[linear, linear]
     rows = coefficients.rows(state)[~coefficients.pruned(state)]
-    sds = np.sqrt(np.einsum("ij,ij->i", rows @ covariance, rows))
-    return float((np.abs(rows @ covariance @ pull) / sds).max(initial=0))
+    with_prior, without = (rows @ newton.inverse(matrix)[linear, linear] for matrix in (precision, flat))
+    sds, flat_sds = (np.sqrt(np.einsum("ij,ij->i", own, rows)) for own in (with_prior, without))
+    moves = np.abs(without @ likelihood.gradient[linear]) + ndtri(0.975) * np.abs(flat_sds - sds)
+    return float((moves / sds).max(initial=0))

@@ -1,69 +1,102 @@
 """``Fit.anova``: a joint Wald test of each term. A posterior's mean and covariance serve as an estimate's."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
 from scipy.special import chdtrc, fdtrc
 
 from semireg.inference.evidence import PRUNED
 from semireg.inference.regression import Block
+from semireg.inference.small_sample import widening
 from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.by_part import by_part
 from semireg.results.report import Report
 from semireg.terms.linear import Linear
-from semireg.terms.mlp import MLP
 from semireg.util.arrays import Array
 
-_COLUMNS = ["statistic", "df", "p_value"]
 _SINGULAR = 1e-9  # a share of the largest eigenvalue of the weights' correlations
 # A spline's reference df, 2 tr(F) - tr(F^2), exceed its edf by about this share of them, plus this constant.
 _EXTRA_SHARE, _EXTRA = 0.25, 0.4
 
 
+class Test(NamedTuple):
+    statistic: float = np.nan
+    df: float = np.nan
+    p_value: float = np.nan
+
+
 def anova(state: FitState) -> Report:
     """Classes and causes are tested together. A formula of its own, as ``sigma=`` is, has its own rows."""
-    return by_part(state, joint_tests) if state.model.family.own_formulas else joint_tests(state)
+    return by_part(state, _anova) if state.model.family.own_formulas else _anova(state)
 
 
-def joint_tests(state: FitState) -> Report:
-    model, details = state.model, state.details
-    found = {label: _wald(state, rows, len(rows)) for label, rows in _linear_rows(state).items()}
-    identity, flexible, untested = np.eye(model.layout.n_weights), dict[str, tuple[Array, float]](), []
-    for (term, gamma), span in zip(state.terms_with_gamma(), model.spans, strict=True):
-        if isinstance(term.bare, MLP) or (term.image_columns and details.memorised):
-            untested.append(term.label)
-        elif term.width and not isinstance(term.bare, Linear):
-            rows, df = flexible.get(term.label, (identity[:0], 0.0))
-            df += sum(map(_reference_df, term.blocks, gamma, strict=True))
-            flexible[term.label] = np.vstack([rows, identity[span]]), df
-    found |= {label: _wald(state, rows, max(df, 1.0)) for label, (rows, df) in flexible.items()}
-    found |= dict.fromkeys(untested, (np.nan, np.nan, np.nan))
+def _anova(state: FitState) -> Report:
+    tests = joint_tests(state)
     notes = ["The statistic is F." if _is_f(state) else "The statistic is Wald's chi-square."]
-    if any(len(item.factors) > 1 for item in model.linear.products):
-        notes.append("Beside its interaction, a term is tested where the other variable is at its reference.")
-    if untested:
+    if any(len(item.factors) > 1 for item in state.model.linear.products):
+        notes.append("Beside its interaction, a term is tested where the other is 0 or at its reference.")
+    if _untestable(state):
         notes.append("A network that was fitted to these outcomes has no test. Compare cross-validations.")
-    if details.ard:
+    if state.details.ard:
         notes.append("ARD has shrunk the inputs, and those that it pruned have no test.")
-    table = pd.DataFrame.from_dict(found, orient="index", columns=_COLUMNS, dtype=float).rename_axis("term")
-    return Report.of(table, model.modelled, notes=notes)
+    table = pd.DataFrame(list(tests.values()), pd.Index(tests, name="term"), list(Test._fields), float)
+    return Report.of(table, state.model.modelled, notes=notes)
 
 
-def _linear_rows(state: FitState) -> dict[str, Array]:
-    """For each linear term, the combinations of weights that are its coefficients."""
+def joint_tests(state: FitState) -> dict[str, Test]:
+    """By label: the linear terms, and then every other term that has weights."""
+    return _linear_tests(state) | _flexible_tests(state) | dict.fromkeys(_untestable(state), Test())
+
+
+def _untestable(state: FitState) -> list[str]:
+    memorised = state.details.memorised
+    return [t.label for t in state.model.terms if not t.bare.has_test or (t.image_columns and memorised)]
+
+
+def _linear_tests(state: FitState) -> dict[str, Test]:
     linears = [part.state.model.linear for part in parts(state).values()] or [state.model.linear]
     columns = [(linear, j) for linear in linears for j in linear.coefficients.values()]
     labels = np.array([linear.owners[j].label for linear, j in columns], object)
     is_effect = np.array([not linear.constant[j] for linear, j in columns], bool)
-    rows, kept = coefficients.rows(state), ~coefficients.pruned(state)
-    return {label: rows[(labels == label) & kept] for label in dict.fromkeys(labels[is_effect])}
+    rows, is_kept = coefficients.rows(state), ~coefficients.pruned(state)
+    found = {}
+    for label in dict.fromkeys(labels[is_effect]):
+        own = rows[(labels == label) & is_kept]
+        # Pruned coefficients count in the df, since the data chose which to prune.
+        df = np.count_nonzero(labels == label)
+        found[label] = _test(state, own, _wald(state, own), df) if len(own) else Test()
+    return found
 
 
-def _reference_df(block: Block, gamma: float) -> float:
-    """More than a penalised block's edf, since its penalty was chosen on the same rows (Wood 2013)."""
-    if not block.learnt:
+def _flexible_tests(state: FitState) -> dict[str, Test]:
+    """A term that several predictors have is tested in all of them together."""
+    model, posterior = state.model, state.posterior
+    places, degrees = dict[str, list[int]](), dict[str, float]()
+    for (term, gamma), span in zip(state.terms_with_gamma(), model.spans, strict=True):
+        if term.width and not isinstance(term.bare, Linear):
+            places.setdefault(term.label, []).extend(range(span.start, span.stop))
+            own = sum(_reference_df(state, *pair) for pair in zip(term.blocks, gamma, strict=True))
+            degrees[term.label] = degrees.get(term.label, 0.0) + own
+    found = {}
+    for label, own_places in places.items():
+        rows = np.eye(model.layout.n_weights)[own_places]
+        statistic = _wald(state, rows)
+        if posterior.model_covariance is not None:
+            # A curve can chase a few heavy rows, whose small residuals then shrink its robust errors.
+            statistic = min(statistic, _wald(state, rows, posterior.model_covariance))
+        found[label] = _test(state, rows, statistic, max(degrees[label], 1.0))
+    return found
+
+
+def _reference_df(state: FitState, block: Block, gamma: float) -> float:
+    """A penalised block counts by its edf, and by more if the same rows chose its penalty (Wood 2013)."""
+    if not block.learnt and block.design_effect == 1:
         return block.size
+    if block.learnt and state.details.samples_scales:  # the posterior has averaged over penalties
+        return gamma
     return min(gamma + min(gamma, _EXTRA_SHARE * gamma + _EXTRA), block.size) if gamma > PRUNED else 0.0
 
 
@@ -71,19 +104,29 @@ def _is_f(state: FitState) -> bool:
     return state.posterior.is_frequentist and state.model.family.least_squares
 
 
-def _wald(state: FitState, rows: Array, df: float) -> tuple[float, float, float]:
-    if not len(rows):
-        return np.nan, np.nan, np.nan
-    posterior, width = state.posterior, rows.shape[1]
-    rows = rows / posterior.sd(rows).clip(1e-300)[:, None]
-    values, vectors = np.linalg.eigh(rows @ posterior.covariance[:width, :width] @ rows.T)
+def _wald(state: FitState, rows: Array, covariance: Array | None = None) -> float:
+    """The chi-square for ``rows @ weights = 0``."""
+    width = rows.shape[1]
+    covariance = state.posterior.covariance if covariance is None else covariance
+    spread = rows @ covariance[:width, :width] @ rows.T
+    sds = np.sqrt(spread.diagonal().clip(1e-300))
+    values, vectors = np.linalg.eigh(spread / np.outer(sds, sds))
     known = values > _SINGULAR * values.max()
-    scores: Array = rows @ posterior.mean[:width] @ vectors[:, known]
-    statistic = float(scores**2 @ (1 / values[known]))
-    rest = float(posterior.degrees(rows).min())
-    shown = statistic / df if _is_f(state) else statistic
-    if state.details.clusters:
-        rest = min(rest, state.details.clusters - 1)
-        # Hotelling's distribution, since the whole covariance was estimated from the clusters
-        statistic, rest = statistic * max(rest - df + 1, 1) / rest, max(rest - df + 1, 1)
-    return shown, df, float(fdtrc(df, rest, statistic / df) if rest < np.inf else chdtrc(df, statistic))
+    scores: Array = (rows @ state.posterior.mean[:width] / sds) @ vectors[:, known]
+    return float(scores**2 @ (1 / values[known]))
+
+
+def _test(state: FitState, rows: Array, chi_square: float, df: float) -> Test:
+    """Against F where the covariance is uncertain, so that one coefficient agrees with its t interval."""
+    posterior, clusters = state.posterior, state.details.clusters
+    shown, rest = chi_square / df if _is_f(state) else chi_square, float(posterior.degrees(rows).min())
+    if clusters:
+        rest = min(rest, clusters - 1)
+        if not posterior.is_frequentist:  # it was already widened to t's intervals
+            chi_square *= float(widening(np.array(rest))) ** 2
+    if rest == np.inf:
+        return Test(shown, df, float(chdtrc(df, chi_square)))
+    if posterior.is_stretched:  # Hotelling's distribution, since the whole of a sandwich is estimated
+        left = max(rest - df + 1, 1)
+        chi_square, rest = chi_square * left / rest, left
+    return Test(shown, df, float(fdtrc(df, rest, chi_square / df)))

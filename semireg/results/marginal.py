@@ -27,7 +27,7 @@ from semireg.results.comparisons import Per
 from semireg.results.effects import tabular_design
 from semireg.results.prediction import batches
 from semireg.results.report import Report
-from semireg.results.settings import Setting, population, read_setting
+from semireg.results.settings import Setting, is_indicator, population, read_setting
 from semireg.util.arrays import Array, Rows
 
 REPRESENTATIVES, _FEWEST_REPRESENTATIVES = 128, 16
@@ -157,8 +157,7 @@ def _changes(model: Model, variable: Variable, table: Table, unit: float | None)
                 variable, f"{name}[T.{levels[code]}]", f"{levels[start]} to {levels[code]}", start, code
             )
     elif variable.kind == "number":
-        # The profile leaves out the columns that had two values.
-        if (variable.low, variable.high) == (0, 1) and name not in model.profile.names:
+        if is_indicator(model, variable):
             yield _Change(variable, name, "0 to 1", 0, 1)
         elif any(
             _lacks_slope(e, variable, table)

@@ -56,7 +56,8 @@ class Report(pd.DataFrame):
             _WHOLE_ROWS if self.attrs.get("units") or self.shape[1] <= _FEW_COLUMNS else _WHOLE_CELLS
         ):
             text = repr(self.labelled())
-        return "\n".join([text, *(textwrap.fill(note, _WIDTH) for note in self.attrs.get("notes", ()))])
+        notes = [textwrap.fill(note, _WIDTH) for note in self.attrs.get("notes", ())]
+        return "\n".join(notes if notes and self.empty else [text, *notes])
 
     def _repr_html_(self) -> str | None:
         with pd.option_context(_WHOLE_CELLS):

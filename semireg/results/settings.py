@@ -19,6 +19,11 @@ def typical(variable: Variable) -> str | float:
     return variable.levels[int(variable.typical)] if variable.levels else variable.typical
 
 
+def is_indicator(model: Model, variable: Variable) -> bool:
+    """Whether it is a column of 0 and 1. The profile leaves out the columns that had two values."""
+    return (variable.low, variable.high) == (0, 1) and variable.name not in model.profile.names
+
+
 def read_setting(model: Model, setting: Setting | None, what: str) -> Table:
     """One row, of the columns named. ``what`` is the argument that gave them."""
     variables = {variable.name: variable for variable in model.variables if variable.kind != "image"}

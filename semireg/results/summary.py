@@ -1,8 +1,4 @@
-"""The summary of a fit, as text, HTML and LaTeX."""
-
-import operator
-import textwrap
-from dataclasses import dataclass
+"""What the summary of a fit says."""
 
 import numpy as np
 
@@ -11,130 +7,11 @@ from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.by_part import flat
-from semireg.results.report import escape_html
+from semireg.results.document import Section, Summary
 from semireg.results.sensitivity import adjustments
-lazy from semireg.results.text_table import TextTable
 
-WIDTH = 88
-_NARROWEST_PROSE = 30  # characters
 _PLAIN = (1e-3, 1e5)  # numbers outside this range get an exponent
 _FIXED = 1e-9  # a scale whose SD is less than this share of it was held at its estimate
-_LATEX = str.maketrans(
-    {c: "\\" + c for c in "&%$#_{}"}
-    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-    | {"`": r"\textasciigrave{}", '"': r"\texttt{\char34}"}
-    | dict.fromkeys(map(chr, range(32)), " ")
-)
-
-
-@dataclass(frozen=True)
-class Section:
-    """A table. Its first ``labels`` columns name the rows; the others hold numbers, unless ``prose``."""
-
-    header: list[str] | None
-    rows: list[list[str]]
-    prose: bool = False
-    labels: int = 1
-
-    def as_text(self) -> str:
-        """Importing statsmodels for this would add a tenth to the time of a short script."""
-        body = _wrapped(self.rows) if self.prose else self.rows
-        rows = [[" ".join(cell.splitlines()) for cell in row] for row in filter(None, [self.header, *body])]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = [str.ljust if self.prose or j < self.labels else str.rjust for j in range(len(widths))]
-        lines = ["  ".join(map(operator.call, aligns, row, widths, strict=True)) for row in rows]
-        if self.header:
-            lines.insert(1, "-" * len(lines[0]))
-        return "\n".join(lines)
-
-    def as_html(self) -> str:
-        style = ' style="text-align: left"' if self.prose else ""
-
-        def row(cells: list[str], tag: str) -> str:
-            texts = (escape_html(" ".join(cell.splitlines())) for cell in cells)
-            return "<tr>" + "".join(f"<{tag}{style}>{text}</{tag}>" for text in texts) + "</tr>"
-
-        head = [row(self.header, "th")] if self.header else []
-        return "\n".join(
-            ['<table class="simpletable">', *head, *(row(r, "td") for r in self.rows), "</table>"]
-        )
-
-    def as_latex(self) -> str:
-        def row(cells: list[str]) -> str:
-            return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
-
-        others = len(self.rows[0]) - 1
-        layout = (
-            "l" * others + r"p{0.5\linewidth}" if self.prose else ("l" * self.labels).ljust(others + 1, "r")
-        )
-        head = [row(self.header), r"\midrule"] if self.header else []
-        body = [r"\toprule", *head, *map(row, self.rows), r"\bottomrule"]
-        return "\n".join([rf"\begin{{tabular}}{{{layout}}}", *body, r"\end{tabular}"])
-
-    def as_table(self) -> TextTable:
-        cells, align = (
-            [[" ".join(cell.splitlines()) for cell in row] for row in self.rows],
-            "l" if self.prose else "r",
-        )
-        style = {"data_aligns": "l" + align * (len(cells[0]) - 1), "header_align": align, "data_fmts": ["%s"]}
-        plain = {"colsep": "  ", "table_dec_above": None, "table_dec_below": None}
-        table = TextTable(cells, self.header, txt_fmt=style | plain)
-        table.html, table.latex = self.as_html(), self.as_latex()
-        return table
-
-
-class Summary:
-    """Prints as text and shows as HTML in a notebook."""
-
-    def __init__(self, title: str, sections: list[Section], notes: list[str]) -> None:
-        self._title, self._sections, self._notes = title, sections, notes
-
-    @property
-    def tables(self) -> list[TextTable]:
-        """The parts as statsmodels tables. The second holds the coefficients."""
-        return [section.as_table() for section in self._sections]
-
-    def as_text(self) -> str:
-        parts = [section.as_text() for section in self._sections]
-        notes = [textwrap.fill(note, WIDTH, subsequent_indent="  ") for note in self._notes]
-        rule = "\n" + "=" * WIDTH + "\n"
-        text = rule.join([self._title.center(WIDTH), *parts, "\n".join(notes)])
-        return "\n".join(line.rstrip() for line in text.rstrip().splitlines())
-
-    def as_html(self) -> str:
-        return "\n".join(
-            [
-                '<div class="semireg-summary">',
-                f"<p><b>{escape_html(self._title)}</b></p>",
-                *(section.as_html() for section in self._sections),
-                *(f"<p>{escape_html(note)}</p>" for note in self._notes),
-                "</div>",
-            ]
-        )
-
-    def as_latex(self) -> str:
-        """Needs the booktabs package."""
-        lines = [r"\begin{center}", rf"\textbf{{{self._title.translate(_LATEX)}}}", ""]
-        lines += [section.as_latex() + "\n" for section in self._sections]
-        return "\n".join([*lines, r"\end{center}", *(note.translate(_LATEX) + "\n" for note in self._notes)])
-
-    __str__ = __repr__ = as_text
-    _repr_html_ = as_html
-
-
-def _wrapped(rows: list[list[str]]) -> list[list[str]]:
-    room = max(
-        WIDTH - sum(max(map(len, column)) + 2 for column in zip(*(row[:-1] for row in rows), strict=True)),
-        _NARROWEST_PROSE,
-    )
-    return [
-        [*(row[:-1] if i == 0 else [""] * (len(row) - 1)), line]
-        for row in rows
-        for i, line in enumerate(
-            textwrap.wrap(row[-1], room, break_long_words=False, break_on_hyphens=False) or [""]
-        )
-    ]
 
 
 def _number(value: float) -> str:
@@ -189,9 +66,13 @@ def _about(state: FitState) -> Section:
 
 
 def _events(state: FitState) -> str:
-    family, events = state.model.family, state.details.events
+    family, details = state.model.family, state.details
     names = [f"{name} " if family.multi_predictor else "" for name in family.parts]
-    return ", ".join(f"{name}{count:,}" for name, count in zip(names, events, strict=False))
+    text = ", ".join(f"{name}{count:,}" for name, count in zip(names, details.events, strict=False))
+    is_sampled = state.model.weighting and state.model.weighting.sampled
+    if text and family.predicts_risk and not is_sampled:
+        text += f" ({details.events[0] / (details.observations or details.nobs):.1%})"
+    return text
 
 
 def _interval_header(state: FitState, bounds: list[float]) -> list[str]:
@@ -246,14 +127,23 @@ def _image_adjustment(state: FitState) -> Section:
 
 
 def _terms(state: FitState) -> Section:
-    rows = [list(row) for term, gamma in state.terms_with_gamma() for row in term.describe(gamma)]
-    covers = "Intervals cover" if state.posterior.is_frequentist else "The posterior covers"
-    return Section(["Term", "Kind", covers], rows, prose=True)
+    rows = [
+        [label, f"{kind[0].upper()}{kind[1:]}." + (f" Intervals cover {covers}." if covers else "")]
+        for term, gamma in state.terms_with_gamma()
+        for label, kind, covers in term.describe(gamma)
+    ]
+    return Section(["Term", "What it is"], rows, prose=True)
+
+
+def warnings_of(state: FitState) -> list[str]:
+    return [f"Warning: {notice.text}" for notice in state.details.notices if notice.code != DROPPED_ROWS]
 
 
 def _notes(state: FitState) -> list[str]:
-    model, details = state.model, state.details
-    notes = [f"Warning: {notice.text}" for notice in details.notices if notice.code != DROPPED_ROWS]
+    model, details, notes = state.model, state.details, warnings_of(state)
+    if model.family.ratio and model.linear.expressions:
+        ratio = model.family.ratio.replace("_", " ")
+        notes.append(f"Coefficients are on the log scale. table() gives the {ratio}s.")
     if model.groupings and model.family.ratio:
         ratios, name = model.family.ratio.replace("_", " ").capitalize(), model.groupings[0].name
         notes.append(f"{ratios}s are within-{name}: they compare rows with the same random intercept.")

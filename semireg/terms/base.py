@@ -47,11 +47,15 @@ class Columns:
 
 
 class Description(NamedTuple):
-    """A row of the summary's table of terms. ``covers`` says which weights the posterior covers."""
+    """A row of the summary's table of terms.
+
+    ``kind`` says what the term is, in a clinician's words. ``covers`` completes "Intervals cover ...", if
+    that needs saying.
+    """
 
     label: str
     kind: str
-    covers: str
+    covers: str = ""
 
 
 class Relevance(NamedTuple):
@@ -118,6 +122,11 @@ class Term(Record):
     def interactions(self) -> list[frozenset[str]]:
         """Sets of columns whose effects depend on each other's values."""
         return [self.inputs]
+
+    @property
+    def has_test(self) -> bool:
+        """Whether ``anova`` may test its weights: not if its columns were fitted to the outcome."""
+        return True
 
     @property
     def converged(self) -> bool:

@@ -107,7 +107,8 @@ class CNN(Term, tag="term.cnn"):
     def describe(self, gamma: Array) -> list[Description]:
         scale = self._form.scale
         shades = f"; black is {scale.low:g} and white is {scale.high:g}" if scale else ""
-        return [Description(self.label, "complex intercept", self.covers + shades)]
+        kind = f"what the image says of the outcome, as neural networks read it{shades}"
+        return [Description(self.label, kind, self.covers)]
 
     @cached_property
     def _committee(self) -> Committee:
@@ -295,4 +296,4 @@ def _covers(mode: str, width: int, members: int) -> str:
     caution = "so the linear coefficients' intervals can miss"
     if mode == "joint":
         return f"the last layer ({width} weights), fitted on the rows that trained the {nets}, {caution}"
-    return f"none; the output of {nets} is taken as known, {caution}"
+    return f"none of it; the output of {nets} is taken as known, {caution}"

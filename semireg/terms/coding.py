@@ -56,6 +56,14 @@ class Coded(Record, tag="coded_factor"):
         else:
             require(has_shape(self.coding, len(self.levels), len(self.names)), "contrasts")
 
+    @property
+    def reference(self) -> int | None:
+        """The level that each column compares one other with, if there is such."""
+        if self.coding is None or (base := np.flatnonzero(~self.coding.any(1))).size != 1:
+            return None
+        others = np.delete(self.coding, base, 0)
+        return int(base[0]) if np.array_equal(others, np.eye(len(others))) else None
+
     def encode(self, values: Values, index: pd.Index) -> Array:
         """The factor's ``values`` as (rows, names)."""
         if self.coding is not None:

@@ -15,6 +15,7 @@ from semireg.util.arrays import Array, chunks
 from semireg.util.records import Record, has_shape, require
 
 _ROWS_AT_ONCE = 8192
+_BASELINE = "the starting level, to which the other terms add"
 
 
 class Product(Record, tag="product"):
@@ -139,13 +140,12 @@ class Linear(Term, tag="term.linear"):
     def describe(self, gamma: Array) -> list[Description]:
         rows = []
         for label, columns in self.columns_by_term.items():
-            covers = "its coefficient" if len(columns) == 1 else f"its {len(columns)} coefficients"
             if label != INTERCEPT:
-                rows.append(Description(label, "linear shift", covers))
+                rows.append(Description(label, _in_words(self.owners[columns[0]])))
             elif self.intercept_absorbed_by:
-                rows.append(Description(self.intercept_absorbed_by, "simple intercept", "all"))
+                rows.append(Description(self.intercept_absorbed_by, _BASELINE))
             else:
-                rows.append(Description(label, "simple intercept", covers))
+                rows.append(Description(label, _BASELINE))
         return rows
 
     def pruned(self, gamma: Array) -> Array:
@@ -165,6 +165,18 @@ class Linear(Term, tag="term.linear"):
             if block.learnt and not self.constant[(columns := self.columns_by_term[block.name])[0]]:
                 found[block.name] = Relevance(sd**-2 / (per_sd[columns] ** 2).sum(), effective)
         return found
+
+
+def _in_words(item: Product) -> str:
+    if len(item.factors) > 1:
+        return "an interaction: how much the effect of one depends on the other"
+    (factor,) = item.factors
+    if factor.levels:
+        against = "" if factor.reference is None else f", compared with {factor.levels[factor.reference]}"
+        return f"{len(factor.levels)} categories{against}"
+    if len(factor.names) > 1:
+        return f"a curve with {len(factor.names)} coefficients"
+    return "a number, with the same effect for each unit that it rises"
 
 
 def column_owners(products: tuple[Product, ...]) -> list[Product]:

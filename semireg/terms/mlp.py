@@ -82,7 +82,12 @@ class MLP(Term, tag="term.mlp"):
         return () if self.settled else (Notice("network_not_converged", text),)
 
     def describe(self, gamma: Array) -> list[Description]:
-        return [Description(self.label, "complex intercept", self.covers)]
+        kind = "a small neural network, in which the inputs' effects may bend and depend on each other"
+        return [Description(self.label, kind, self.covers)]
+
+    @property
+    def has_test(self) -> bool:
+        return False
 
     def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
         each = zip(self.expressions, self.alpha, self.gamma, strict=True)

@@ -23,7 +23,7 @@ class Offset(Term, tag="term.offset"):
         return Columns(np.empty((table.size, 0)), self.expression.numbers(table))
 
     def describe(self, gamma: Array) -> list[Description]:
-        return [Description(self.label, "offset", "fixed at 1")]
+        return [Description(self.label, "an offset: added as it is, with nothing to estimate")]
 
 
 @TERMS.register

@@ -70,7 +70,7 @@ class Routed(Term, tag="term.routed"):
     def describe(self, gamma: Array) -> list[Description]:
         where = self.where or ("each part" if self.blocks else "")
         rows = self.term.describe(self._each(gamma)[0])
-        return [row._replace(covers=f"in {where}: {row.covers}") if where else row for row in rows]
+        return [row._replace(kind=f"in {where}: {row.kind}") if where else row for row in rows]
 
     def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
         each = [self.term.relevance(*own) for own in zip(self._each(gamma), self._each(sds), strict=True)]

@@ -52,8 +52,8 @@ class Smooth(Term, tag="term.smooth"):
         for block, effective in zip(self.blocks, gamma, strict=True):
             by_curve[block.name] += effective
         each = [f"{edf:.1f} {name.removeprefix(self.label)}".strip() for name, edf in by_curve.items()]
-        covers = f"effective degrees of freedom (edf) {', '.join(each)}; {self.covers}"
-        return [Description(self.label, "complex intercept", covers)]
+        kind = f"a smooth curve, shaped by the data; effective degrees of freedom (edf) {', '.join(each)}"
+        return [Description(self.label, kind, self.covers)]
 
     @cached_property
     def _splines(self) -> Splines:

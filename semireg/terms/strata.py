@@ -85,7 +85,8 @@ class Strata(Term, tag="term.strata"):
         return iter(())
 
     def describe(self, gamma: Array) -> list[Description]:
-        return [Description(self.label, "strata", f"a baseline hazard for each of {len(self.seen)}")]
+        kind = f"{len(self.seen)} strata, each with its own baseline hazard. Rows are compared within them"
+        return [Description(self.label, kind)]
 
 
 def _level_codes(factors: tuple[Coded, ...], table: Table) -> Array:

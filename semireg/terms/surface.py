@@ -53,8 +53,9 @@ class Surface(Term, tag="term.surface"):
         return self.arguments
 
     def describe(self, gamma: Array) -> list[Description]:
-        covers = f"effective degrees of freedom (edf) {gamma.sum():.1f}; {self.covers}"
-        return [Description(self.label, "complex intercept", covers)]
+        kind = "a smooth surface, on which the inputs' effects may bend and depend on each other"
+        kind += f"; effective degrees of freedom (edf) {gamma.sum():.1f}"
+        return [Description(self.label, kind, self.covers)]
 
     def columns(self, table: Table) -> Columns:
         return Columns(_products(self.arguments, self.splines, table) @ self.to_columns)

@@ -1,5 +1,6 @@
 """Every term at once, with every method and family: fit, summarise, predict, save and load."""
 
+import numpy as np
 import pandas as pd
 import pytest
 from cases import OUTCOMES, SLOPE, TERM_EXAMPLES, formula_with, options_of, own, study
@@ -33,6 +34,14 @@ def test_all_terms(method, family):
     assert_allclose(parts.sum(axis=1), own(family, fit.predict(new, which="linear")), atol=1e-6)
     if found["mean"].ndim == 2 and not predicted:
         assert_allclose(found["mean"].sum(axis=1), 1)
+
+    tests = fit.anova().p_value
+    assert tests.isna().sum() == 1 or method == "evidence_ard"  # that of mlp()
+    assert tests.dropna().between(0, 1).all() and "adjusted for" in fit.table().as_text()
+    assert fit.check().statistic.notna().all()
+    change = fit.contrast({"x": 1}, {"x": 0}).estimate.iloc[0]  # with the allowance for the image
+    slope = np.log(change) if FAMILIES[family].ratio else change
+    assert slope == pytest.approx(own(family, fit.params)["x"], abs=0.15 * own(family, fit.bse)["x"])
 
     loaded = reloaded(fit)
     pd.testing.assert_frame_equal(loaded.predict(new, interval=True, **predicted), found)

@@ -153,6 +153,51 @@ def test_the_marginal_effect_is_the_slope_of_the_predictions(family):
     )
 
 
+LEG, ARM = {"site": "leg"}, {"site": "arm"}
+
+
+@each_method
+def test_the_table_the_contrast_and_the_joint_test_follow_the_coefficients(family, method):
+    fit, data = fitted(family, method), study(family, *TERMS)
+    frame, limits = fit.table().to_frame(), own(family, fit.conf_int()[0])["site[T.leg]"]
+    expected = np.exp(limits) if FAMILIES[family].ratio else limits
+    assert frame.lower[frame.level == "leg"].iloc[0] == pytest.approx(expected)
+    assert fit.contrast(LEG, ARM).lower.iloc[0] == pytest.approx(expected)
+    trials = 3 if family == "binomial" else 1
+    assert frame.rows[frame.level == "leg"].iloc[0] == trials * (data.site == "leg").sum()
+
+    names = [name for name in fit.params.index if name == "x" or name[-1] == "x"]
+    names = names[:1] if FAMILIES[family].own_formulas else names
+    estimates = fit.params[names]
+    chi_square = estimates @ np.linalg.solve(fit.cov_params().loc[names, names], estimates)
+    assert fit.anova().iloc[0, :2].tolist() == pytest.approx([chi_square, len(names)])
+
+    loaded = reloaded(fit)
+    pd.testing.assert_frame_equal(loaded.anova(), fit.anova())
+    pd.testing.assert_frame_equal(
+        loaded.table().to_frame(), frame.drop(columns=["rows", "events"], errors="ignore")
+    )
+
+
+@each_method
+def test_standardised_contrasts_compare_the_mean_predictions(family, method):
+    fit, data, options = fitted(family, method), study(family, *TERMS), OUTCOMES[family].predicted
+    leg, arm = (np.ravel(predicted(family, fit, data.assign(**site)).mean()) for site in (LEG, ARM))
+    found = fit.contrast(LEG, ARM, data=data, scale="difference", **options)
+    assert_allclose(found.estimate, leg - arm, atol=0.02 * (found.upper - found.lower).min())
+    if arm.min() > 0.1:
+        found = fit.contrast(LEG, ARM, data=data, scale="risk_ratio", **options)
+        assert_allclose(found.estimate, leg / arm, rtol=0.02)
+
+
+@each_method
+def test_a_true_model_passes_its_checks(family, method):
+    found = fitted(family, method).check()
+    expected = {*FAMILIES[family].assumptions, *([] if method == "mle" else ["prior_influence"])}
+    assert {name.partition("[")[0] for name in found.index} == expected
+    assert found.ok.dtype == bool and (found.p_value.dropna() > 0.001).all()
+
+
 @leaves_terms_out
 def test_selection_and_comparison_find_the_predictor(family):
     data = study(family, *TERMS)

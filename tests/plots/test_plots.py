@@ -96,10 +96,30 @@ def test_other_families(data, outcome, family):
 
 def test_the_forest_and_the_curve_show_their_tables(fit):
     ax, table = fit.plot_forest({"age": 10}), fit.odds_ratios(per={"age": 10})
-    assert_allclose(curves(ax)[0].get_xdata(), table.odds_ratio)
+    assert_allclose(curves(ax)[0].get_xdata(), table.odds_ratio.dropna())
     assert ax.get_xscale() == "log" and ax.get_yticklabels()[0].get_text() == "age (per 10)"
-    assert ax.texts[0].get_text() == "{:.2f} ({:.2f}, {:.2f})".format(*table.iloc[0, :3])
+    assert "{:.2f} ({:.2f} to {:.2f})".format(*table.iloc[0, :3]) in [text.get_text() for text in ax.texts]
     assert_allclose(curves(fit.plot_curve("age", 50))[0].get_ydata(), fit.curve("age", 50).odds_ratio)
+
+
+def test_the_forest_has_reference_rows_and_counts_and_nothing_is_cut_off(data):
+    fit = semireg.fit("malignant ~ C(site, Treatment('leg')) + s(age)", data, "mle")
+    ax = render(fit.plot_forest(labels={"site": NAME}))
+    labels, cells = ([text.get_text().strip() for text in own] for own in (ax.get_yticklabels(), ax.texts))
+    assert labels == [NAME.replace("$", r"\$"), "leg", "arm", "head", "torso", "age"]
+    leg = data.malignant[data.site == "leg"]
+    assert {f"{leg.sum()} / {len(leg)}", "reference", "curve"} <= set(cells)
+    boxes = [text.get_window_extent() for text in [*ax.get_yticklabels(), *ax.texts]]
+    assert all(ax.figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+    assert all(box.count_overlaps([*boxes, ax.bbox]) == 1 for box in boxes)
+
+
+def test_every_panel_has_its_tick_labels(fit, data):
+    grids = fit.plot_posterior(), fit.plot_effects(), fit.plot_contributions(data[:2])
+    for panel in (panel for grid in (*grids, fit.plot_uncertainty({"all": data})) for panel in render(grid)):
+        assert all(
+            any(t.get_text() for t in own) for own in (panel.get_xticklabels(), panel.get_yticklabels())
+        )
 
 
 def test_densities_keep_their_width_and_overlay_by_name(fit, data):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import statsmodels.formula.api as smf
 from entry_points import mle, reloaded
-from null_tests import rejections, study
+from null_tests import SETTINGS, rejections, study
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
 import semireg
 from semireg import SemiregError
 from semireg.datasets import simulate_cohort
+from semireg.results import digits
 
 DATA = simulate_cohort(500).assign(w=1 + np.arange(500) % 3)
 FORMULA = "malignant ~ age * sex + site"
@@ -80,7 +81,6 @@ def test_marginal_effects_take_units_settings_and_weights():
         (({"sx": 1}, FEMALE), "Did you mean 'sex'"),
         (({"sex": None}, FEMALE), "one value"),
         ((MALE, FEMALE, None, None, "difference"), "data="),
-        ((MALE, FEMALE, None, DATA), "scale='difference'"),
     ],
 )
 def test_a_bad_contrast_is_refused(arguments, message):
@@ -107,33 +107,96 @@ def test_the_table_has_reference_rows_counts_and_tests():
     assert f"Events:       {data.malignant.sum()}" in fit.summary().as_text()
 
 
-@pytest.mark.filterwarnings("ignore::semireg.SemiregWarning")
-@pytest.mark.parametrize("method", ["mle", "gauss_vi", "evidence_ard"])
+def test_the_table_names_variables_as_a_reader_would():
+    data = DATA.assign(treated=DATA.w % 2)
+    fit = mle(
+        "malignant ~ C(site, Treatment('leg')) + treated + poly(size, 3) + I(years > 2) + age * sex", data
+    )
+    frame = fit.table(labels={"age": "Age, years"}).to_frame()
+    assert frame.variable.unique().tolist() == [
+        *(
+            "site",
+            "treated",
+            "size",
+            "years > 2",
+            "Age, years",
+            "sex",
+            "Age, years \N{MULTIPLICATION SIGN} sex",
+        )
+    ]
+    treated = frame[frame.variable == "treated"]
+    assert_allclose(treated.events, data.groupby("treated").malignant.sum())
+    assert_allclose(treated.odds_ratio, [1, np.exp(fit.params["treated"])])
+    assert frame.p_value[frame.variable == "size"].item() == fit.anova().p_value["poly(size, 3)"]
+    with pytest.raises(SemiregError, match="Did you mean 'age'"):
+        fit.table(labels={"agee": "Age"})
+    assert "Odds ratio" in mle("malignant ~ 1", DATA).table().as_latex()
+
+
 @pytest.mark.parametrize(
-    ("formula", "options"),
+    ("numbers", "is_ratio", "text"),
     [
-        ("grade ~ age + sex", {"family": "ordinal", "groups": "patient"}),
-        ("grade ~ s(age, k=4) + sex", {"family": "multinomial"}),
-        ("thickness ~ age + sex", {"family": "gaussian", "sigma": "~ age"}),
-        ("visits ~ age + sex + (1 | centre)", {"family": "poisson"}),
-        ("Surv(years, malignant) ~ age + sex", {}),
-        ("cbind(visits, w) ~ age + sex", {}),
+        ((1.0451, 1.0312, 1.0598), True, "1.045 (1.031 to 1.060)"),
+        ((12.345, 0.0314, 456.7), True, "12.3 (0.031 to 457)"),
+        ((-0.0004, -0.2, 0.21), False, "0.00 (-0.20 to 0.21)"),
+        ((5234.5, 12.3, 9300.1), False, "5234 (12 to 9300)"),
+        ((3e-6, 1e-6, 5e-6), False, "0.000003 (0.000001 to 0.000005)"),
+        ((1e-9, 0.0, np.inf), True, "1.0e-09 (0.0e+00 to inf)"),
     ],
 )
-def test_every_family_and_method(formula, options, method):
-    data, times = DATA[:200], {"times": [1]} if "Surv" in formula else {}
-    fit = semireg.fit(formula, data, method, **options)
-    frame, ratio = fit.table().to_frame(), fit.contrast(MALE, FEMALE)
-    assert_allclose(frame[frame.level == "male"].lower, ratio.lower[: (frame.level == "male").sum()])
-    marginal = fit.marginal_effects(data, **times).loc[["sex[T.male]"]]
-    assert_allclose(fit.contrast(MALE, FEMALE, data=data, scale="difference", **times).lower, marginal.lower)
-    assert fit.anova().p_value.dropna().between(0, 1).all() and fit.table().as_markdown()
-    assert ("prior_influence" in fit.check().index) == (method != "mle")
+def test_digits(numbers, is_ratio, text):
+    assert digits.with_interval(*numbers, is_ratio) == text
+
+
+def test_counts_are_of_observed_values_and_of_trials():
+    gappy = simulate_cohort(300, missing=0.1)
+    frame = mle("malignant ~ age + site", gappy, missing="impute", imputations=2).table().to_frame()
+    assert frame.rows.iloc[0] == gappy.age.count() and frame.rows.iloc[1:].sum() == 300
+    assert frame.rows[frame.level == "missing"].item() == gappy.site.isna().sum()
+    fit = mle("cbind(visits, w) ~ sex", DATA, sampling_weights="years")
+    assert fit.table().to_frame()[["events", "rows"]].sum().tolist() == [
+        *(DATA.visits.sum(), (DATA.visits + DATA.w).sum())
+    ]
+    assert f"Events:       {DATA.visits.sum():,}\n" in fit.summary().as_text()
+
+
+def test_a_ratio_over_rows_is_the_mean_log_ratio():
+    assert_allclose(
+        FIT.contrast(MALE, FEMALE, data=DATA), FIT.contrast(MALE, FEMALE, {"age": DATA.age.mean()})
+    )
+
+
+def test_a_part_without_the_predictor_has_no_contrast():
+    fit = mle("thickness ~ age", DATA, family="gaussian", sigma="~ sex")
+    assert fit.contrast(MALE, FEMALE).estimate["sigma"].tolist() == pytest.approx([fit.params.iloc[-1]])
+    assert len(fit.contrast(MALE, FEMALE)) == 1
+
+
+@pytest.mark.filterwarnings("ignore::semireg.SemiregWarning")
+@pytest.mark.parametrize("method", ["mle", "gauss_vi"])
+def test_with_clusters_a_test_agrees_with_its_interval(method):
+    fit = semireg.fit("measure ~ z", study(1), method, family="gaussian", groups="centre")
+    limits = fit.conf_int().loc["z"]
+    # Move the truth to the interval's limit, where the test must give 5%.
+    moved = study(1).assign(measure=lambda rows: rows.measure - limits[0] * rows.z)
+    found = semireg.fit("measure ~ z", moved, method, family="gaussian", groups="centre").anova()
+    assert 0.035 < found.p_value["z"] < 0.055
+
+
+@pytest.mark.filterwarnings("ignore::semireg.SemiregWarning")
+def test_what_has_no_valid_test_gets_none():
+    spread = mle("thickness ~ mlp(size, hidden=2)", DATA, family="gaussian", sigma="~ sex")
+    assert spread.anova().p_value.isna().tolist() == [True, False]
+    # Against a class that is not the commonest, a curve is the difference of two fitted ones.
+    classes = mle("grade ~ s(size, k=4)", DATA, family="multinomial", reference="high")
+    assert classes.table().to_frame().p_value.isna().sum() == 1 and classes.anova().p_value.item() < 0.001
+    with pytest.raises(SemiregError, match="needs the training rows"):
+        reloaded(FIT).check()
 
 
 @pytest.mark.parametrize("name", ["binary", "ordinal", "poisson", "binomial"])
 def test_true_nulls_are_seldom_rejected(name):
-    assert rejections(name, 20).max() <= 0.2
+    assert rejections(SETTINGS[name], range(20)).max() <= 0.2
 
 
 @pytest.mark.filterwarnings("ignore::semireg.SemiregWarning")
@@ -147,3 +210,12 @@ def test_false_assumptions_are_found():
     assert mle("curved ~ s(z)", data, family="gaussian").anova().p_value["s(z)"] < 1e-6
     assert semireg.fit("y ~ x", data).check().ok["prior_influence"]
     assert not semireg.fit("y ~ x", data, prior=semireg.Normal(0, 0.05)).check().ok["prior_influence"]
+    # This prior agrees with the data, and yet it alone sets the interval.
+    assert not semireg.fit("y ~ z", data, prior=semireg.Normal(0, 0.01)).check().ok["prior_influence"]
+
+
+def test_the_priors_influence_is_how_far_a_limit_is_from_maximum_likelihoods():
+    data = study(0)
+    fit, flat = semireg.fit("y ~ x", data, "gauss_vi", prior=semireg.Normal(0, 0.3)), mle("y ~ x", data)
+    expected = (fit.conf_int() - flat.conf_int()).abs().div(fit.bse, axis=0).max(axis=None)
+    assert fit.check().statistic["prior_influence"] == pytest.approx(expected, rel=0.2)

@@ -38,11 +38,12 @@ def test_a_bayesian_summary_describes_the_model():
         "N(0, 2) on site[T.leg], site[T.torso]",
         "Converged: yes",
         "khat",
-        "Intercept simple intercept",
-        "site linear shift its 2 coefficients",
-        "s(dose) complex intercept effective degrees",
-        "offset(dose / 10) offset",
-        "(1 | patient) random intercept 60 groups",
+        f"Events: {DATA.y.sum()} ({DATA.y.mean():.1%})",
+        "Intercept The starting level",
+        "site 3 categories, compared with arm.",
+        "s(dose) A smooth curve, shaped by the data; effective degrees",
+        "offset(dose / 10) An offset",
+        "60 groups",
     ):
         assert part in text
     found = list(map(float, line(fit.summary().as_text(), "tiny ")))
