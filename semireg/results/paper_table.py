@@ -20,8 +20,8 @@ class PaperTable:
         self._frame, self._document = frame, document
 
     def to_frame(self) -> pd.DataFrame:
-        """The numbers, unrounded. A term's ``p_value`` stands in its first row."""
-        return self._frame.drop(columns=["remark", "term"])
+        """The numbers, unrounded. A term's ``p_value`` stands in its first row, and ``term`` is its formula."""
+        return self._frame.drop(columns="remark")
 
     def as_text(self) -> str:
         """Aligned plain text."""

@@ -65,7 +65,7 @@ def test_results_treat_it_as_one_term(fit):
     assert_allclose(slice_.difference, np.array([-1, 1]) * (np.sin(1.5) + 0.45), atol=0.2)
     assert list(slice_.z) == [1, 1]
     assert fit.anova().p_value["te(x, z)"] < 1e-20
-    assert list(fit.table().to_frame().variable) == ["w", "te(x, z)"]
+    assert list(fit.table().to_frame().term) == ["w", "te(x, z)"]
     slope = (np.cos(DATA.x) * DATA.z + 0.3).mean()
     assert fit.marginal_effects(DATA)["estimate"]["x"] == pytest.approx(slope, abs=0.06)
 
