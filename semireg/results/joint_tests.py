@@ -73,7 +73,7 @@ def _linear_tests(state: FitState) -> dict[str, Test]:
 
 def _flexible_tests(state: FitState) -> dict[str, Test]:
     """A term that several predictors have is tested in all of them together."""
-    model, posterior = state.model, state.posterior
+    model = state.model
     places, degrees = dict[str, list[int]](), dict[str, float]()
     for (term, gamma), span in zip(state.terms_with_gamma(), model.spans, strict=True):
         if term.width and not isinstance(term.bare, Linear):
@@ -83,12 +83,21 @@ def _flexible_tests(state: FitState) -> dict[str, Test]:
     found = {}
     for label, own_places in places.items():
         rows = np.eye(model.layout.n_weights)[own_places]
-        statistic = _wald(state, rows)
-        if posterior.model_covariance is not None:
-            # A curve can chase a few heavy rows, whose small residuals then shrink its robust errors.
-            statistic = min(statistic, _wald(state, rows, posterior.model_covariance))
+        statistic = min(_wald(state, rows), _unrobust_wald(state, rows))
         found[label] = _test(state, rows, statistic, max(degrees[label], 1.0))
     return found
+
+
+def _unrobust_wald(state: FitState, rows: Array) -> float:
+    """A bound for a curve, which can chase a few heavy rows and so shrink its own robust errors.
+
+    It uses the model's covariance, less any gain in precision that the linear terms' robust errors show.
+    """
+    posterior, linear = state.posterior, state.model.layout.linear
+    if posterior.model_covariance is None:
+        return np.inf
+    design_effects = posterior.covariance.diagonal()[linear] / posterior.model_covariance.diagonal()[linear]
+    return _wald(state, rows, posterior.model_covariance * min(design_effects.mean(), 1))
 
 
 def _reference_df(state: FitState, block: Block, gamma: float) -> float:
