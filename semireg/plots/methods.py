@@ -16,6 +16,7 @@ lazy from semireg.evaluation import curves, reading
 lazy from semireg.evaluation.curves import CalibrationKind
 lazy from semireg.evaluation.held_out import HeldOut
 lazy from semireg.evaluation.reading import Groups
+lazy from semireg.evaluation.survival_curves import SurvivalCurves
 lazy from semireg.plots import (
     forest,
     networks,
@@ -86,6 +87,18 @@ class Plots:
         """
         rows = self._training.table if self._training else None
         return surfaces.draw(self._state, rows, x, z, at, ratio, alpha, part, ax)
+
+    def surface_table(
+        self,
+        x: str | None = None,
+        z: str | None = None,
+        at: Mapping[str, object] | None = None,
+        alpha: float = 0.05,
+        *,
+        part: Hashable | None = None,
+    ) -> pd.DataFrame:
+        """For ``plot_surface``: the ratio or difference, with ``lower`` and ``upper``, by ``x`` and ``z``."""
+        return surfaces.table(self._state, x, z, at, alpha, part)
 
     def plot_effects(self, alpha: float = 0.05, ax: Panels | None = None) -> AxesArray:
         """Each numeric predictor's partial effect on the link scale, and then each ``te()``'s surface.
@@ -205,7 +218,21 @@ class Plots:
         The curves are for thirds of the predicted risk, or for the levels of the column ``by``. With
         ``cause`` they show its cumulative incidence, beside Aalen-Johansen's.
         """
-        return survival.draw(self, data, by, cause, ax)
+        return survival.draw(SurvivalCurves.of(self, data, by, cause), ax)
+
+    def survival_table(
+        self,
+        data: Data | None = None,
+        by: str | None = None,
+        cause: str | None = None,
+        *,
+        times: ArrayLike | None = None,
+    ) -> pd.DataFrame:
+        """For ``plot_survival``: ``predicted``, ``observed`` and ``at_risk``, by group and time.
+
+        Without ``times`` it has every point that is drawn.
+        """
+        return SurvivalCurves.of(self, data, by, cause).table(times)
 
     def plot_sensitivity(
         self, name: Coefficient, per: Per | float = None, alpha: float = 0.05, ax: Axes | None = None
@@ -215,7 +242,11 @@ class Plots:
 
     def plot_history(self, column: str | None = None, ax: Axes | None = None) -> Axes:
         """Each network's loss by epoch. ``column`` chooses among several ``cnn()`` terms."""
-        return networks.history(self._state, column, ax)
+        return networks.history(self.history_table(column), ax)
+
+    def history_table(self, column: str | None = None) -> pd.DataFrame:
+        """For ``plot_history``: the ``training`` and ``validation`` loss, by network and epoch."""
+        return networks.losses(self._state, column)
 
     def plot_saliency(
         self, data: Data, column: str | None = None, ax: Panels | None = None, *, part: Hashable | None = None

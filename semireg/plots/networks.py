@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
+import pandas as pd
 lazy from matplotlib.axes import Axes
 
 from semireg.data.source import Data
@@ -18,18 +19,25 @@ from semireg.vision.reading.lists import Cells, as_lists
 MOST_IMAGES = 24
 
 
-def history(state: FitState, column: str | None, ax: Axes | None) -> Axes:
+def losses(state: FitState, column: str | None) -> pd.DataFrame:
     curves = image_term(state, column)[0].history
+    numbers = [range(1, count + 1) for count in curves["training"].shape]
+    index = pd.MultiIndex.from_product(numbers, names=["network", "epoch"])
+    table = pd.DataFrame({name: curves[name].ravel() for name in ("training", "validation")}, index)
+    return table.dropna(how="all")  # a network can stop early
+
+
+def history(table: pd.DataFrame, ax: Axes | None) -> Axes:
     ax = canvas.axes(ax)
     for turn, (key, label) in enumerate({"training": "Training rows", "validation": "Held-out rows"}.items()):
-        losses = curves[key].T
+        curves = table[key].unstack("network")
         style: dict[str, Any] = {
             "color": canvas.COLOURS[turn],
             "linestyle": canvas.LINES[turn],
             "linewidth": 1.1,
             "alpha": 0.8,
         }
-        lines = ax.plot(np.arange(1, len(losses) + 1), losses, marker="." if len(losses) < 3 else "", **style)
+        lines = ax.plot(curves.index, curves.to_numpy(), marker="." if len(curves) < 3 else "", **style)
         lines[0].set_label(label)
     ax.set(xlabel="Epoch", ylabel="Loss of each network")
     canvas.whole_numbers(ax.xaxis)

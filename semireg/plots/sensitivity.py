@@ -17,7 +17,8 @@ def draw(state: FitState, name: Coefficient, per: Per | float, alpha: float, ax:
     marks = {"Allowed for": table.attrs["allowed"], "Tipping point": table.attrs["tipping_point"]}
     for turn, (label, unread) in enumerate(marks.items(), 1):
         if 0 < unread <= table.index[-1]:
-            ax.axvline(unread, label=f"{label}: {unread:.2f}", color=canvas.COLOURS[turn], linestyle="--")
+            colour, dashes = canvas.COLOURS[turn], canvas.LINES[turn]
+            ax.axvline(unread, label=f"{label}: {unread:.2f}", color=colour, linestyle=dashes)
     if ratio:
         canvas.log_scale(ax, "y")
     what = table.columns[0].replace("_", " ").capitalize()

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 
 import numpy as np
+import pandas as pd
 lazy from matplotlib import ticker
 lazy from matplotlib.axes import Axes
 
@@ -78,6 +79,21 @@ def draw(
     note = f"Hatched: unclear at {canvas.level(alpha)}"
     ax.set_title(f"{canvas.outcome(own.model.modelled)}\n{note}", loc="left", fontsize="small")
     return ax
+
+
+def table(
+    state: FitState,
+    x: str | None,
+    z: str | None,
+    at: Mapping[str, object] | None,
+    alpha: float,
+    part: Hashable | None,
+) -> pd.DataFrame:
+    inputs, ratio = _inputs(state.model, x, z), state.model.family.ratio
+    grids = np.meshgrid(*(_points(v, _linear_width(state.model, v)) for v in inputs))
+    found = _effect(one_part(state, part), inputs, grids, at, alpha).reshape(3, -1).T
+    index = pd.MultiIndex.from_arrays([grid.ravel() for grid in grids], names=[v.name for v in inputs])
+    return pd.DataFrame(np.exp(found) if ratio else found, index, [ratio or "difference", "lower", "upper"])
 
 
 def _inputs(model: Model, x: str | None, z: str | None) -> list[Variable]:

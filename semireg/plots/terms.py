@@ -87,9 +87,7 @@ def partial_effects(state: FitState, rows: Table | None, alpha: float, ax: Panel
         if ax is None and panel is not grid[0]:
             panel.sharey(grid[0])
         curve(state, column, None, None, False, alpha, None, panel)
-        first = ax is not None or panel.get_subplotspec().is_first_col()
-        panel.set_ylabel(f"Change in {state.model.family.link.scale}" if first else "")
-        panel.tick_params(labelleft=first)
+        panel.set_ylabel(f"Change in {state.model.family.link.scale}")
     for panel, (x, z) in zip(grid[len(columns) :], pairs, strict=True):
         using = (name for name, (own, _) in parts(state).items() if (x, z) in surfaces.pairs(own.model))
         surfaces.draw(state, rows, x, z, None, False, alpha, next(using, None), panel)
@@ -135,7 +133,7 @@ def novelty_scores(state: FitState, data: Data | Mapping[str, Data], ax: Axes | 
     for name, rows in _named_sets(data).items():
         batches = prediction.batches(state, read_new(state.model.variables, rows))
         found = np.concatenate([[], *(novelty.scores(state, part, design) for _, part, design in batches)])
-        scores[f"{name}\n{(found > 1).sum():,} of {len(found):,} flagged".strip()] = found
+        scores[f"{name}\n{(found > 1).sum():,} of {len(found):,} flagged"] = found
     ax = canvas.axes(ax, 1.6 + 1.5 * max(len(scores), 2), 3.4)
     _strips(ax, scores)
     ax.axhline(1, color="black", linestyle="--", linewidth=canvas.GUIDE["linewidth"], zorder=3)
@@ -173,7 +171,7 @@ def _named_sets(data: Data | Mapping[str, Data]) -> Mapping[str, Data]:
     values = list(data.values()) if isinstance(data, Mapping) else []
     if values and all(hasattr(value, "columns") or isinstance(value, Mapping) for value in values):
         return cast("Mapping[str, Data]", data)
-    return {"": data}
+    return {"All rows": data}
 
 
 def _strips(ax: Axes, sets: Mapping[str, Array]) -> None:

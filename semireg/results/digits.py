@@ -5,7 +5,7 @@ import numpy as np
 _SMALLEST_P = 0.001
 _DECIMALS = 2  # of numbers below 10; each further digit before the point takes one away
 _MOST_DECIMALS = 8
-_STEPS = 4  # an interval spans at least so many steps of its last digit
+_STEPS = 10  # an interval spans at least so many steps of its last digit
 _PLAIN = (1e-4, 1e6)  # a ratio outside this range gets an exponent, and so does any larger number
 
 

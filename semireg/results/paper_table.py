@@ -20,7 +20,7 @@ class PaperTable:
         self._frame, self._document = frame, document
 
     def to_frame(self) -> pd.DataFrame:
-        """The numbers, unrounded. A term's ``p_value`` stands in its first row, and ``term`` is its formula."""
+        """The numbers, unrounded. ``term`` is as in the formula, and its first row has its ``p_value``."""
         return self._frame.drop(columns="remark")
 
     def as_text(self) -> str:
@@ -103,4 +103,4 @@ def _notes(state: FitState, training: TrainingRows | None, frame: pd.DataFrame) 
         notes.append("Counts are of the values that were observed.")
     if training and training.table.sampled:
         notes.append("Counts are not weighted.")
-    return notes + warnings_of(state)
+    return [*notes, *(one.note for one in state.recalibrations), *warnings_of(state)]

@@ -9,6 +9,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from numpy.testing import assert_allclose
 from sklearn.metrics import roc_auc_score
+from statsmodels.duration.survfunc import SurvfuncRight
 
 import semireg
 from semireg import SemiregError
@@ -116,7 +117,7 @@ def test_the_forest_has_reference_rows_and_counts_and_nothing_is_cut_off(data):
 
 def test_every_panel_has_its_tick_labels(fit, data):
     grids = fit.plot_posterior(), fit.plot_effects(), fit.plot_contributions(data[:2])
-    for panel in (panel for grid in (*grids, fit.plot_uncertainty({"all": data})) for panel in render(grid)):
+    for panel in (panel for grid in (*grids, fit.plot_uncertainty(data)) for panel in render(grid)):
         assert all(
             any(t.get_text() for t in own) for own in (panel.get_xticklabels(), panel.get_yticklabels())
         )
@@ -157,10 +158,33 @@ def test_the_calibration_curve_finds_a_known_distortion_and_its_band_allows_for_
     assert_allclose(band(pd.concat([new.reset_index()] * 4), groups="index"), band(new), atol=0.003)
 
 
+def test_the_survival_table_holds_kaplan_meier_the_mean_prediction_and_those_at_risk(data):
+    fit, times = semireg.fit("Surv(years, malignant) ~ age + sex", data, "mle"), [1, 2.5, 4]
+    men, found = data[data.sex == "male"], fit.survival_table(data, "sex", times=times).loc["sex = male"]
+    peer = SurvfuncRight(men.years, men.malignant)
+    assert_allclose(found.observed, peer.surv_prob[np.searchsorted(peer.surv_times, times, "right") - 1])
+    assert_allclose(found.predicted, fit.predict(men, times=times, which="survival").mean(), atol=0.003)
+    assert found.at_risk.tolist() == [(men.years >= time).sum() for time in times]
+    drawn = curves(fit.plot_survival(data, "sex"))[1].get_ydata()
+    assert_allclose(drawn, fit.survival_table(data, "sex").predicted["sex = male"])
+
+
+def test_the_surface_table_holds_contrasts(data):
+    fit = semireg.fit("malignant ~ age * years", data, "mle")
+    table = fit.surface_table("age", "years")
+    point, means = (
+        dict(zip(table.index.names, table.index[77], strict=True)),
+        dict(data[["age", "years"]].mean()),
+    )
+    assert_allclose(table.iloc[77], fit.contrast(point, means).iloc[0])
+
+
 def test_image_plots(fit):
     data = simulate_lesions(90, size=16)
     net = semireg.fit("malignant ~ cnn(image, size=16, epochs=2, members=3)", data, "mle")
-    assert len(render(net.plot_history()).lines) == 6
+    lines = render(net.plot_history()).lines
+    assert len(lines) == 6
+    assert_allclose(lines[-1].get_ydata(), net.history_table().loc[3, "validation"])
     axes = render(net.plot_saliency(data[["image"]][:3]))
     assert axes.shape == (3, 2) and (axes[2, 0].images[0].get_array() == data.image[2]).all()
     with pytest.raises(SemiregError, match="1 to 24 images"):
