@@ -37,14 +37,18 @@ SETTINGS = {
     "sampling weights": setting("y ~ x + site + s(z)", sampling_weights="weight"),
     "imputed": setting("y ~ x + gappy", runs=SLOW_RUNS, missing="impute", imputations=10),
     "gaussian": setting("measure ~ x + site + s(z)", family="gaussian"),
+    "surface": setting("measure ~ x + te(z, skewed)", family="gaussian", runs=SLOW_RUNS),
     "sigma": setting("measure ~ x + site", family="gaussian", sigma="~ site + s(z)", runs=SLOW_RUNS),
     "multinomial": setting("kind ~ x + site + s(z)", family="multinomial", runs=SLOW_RUNS),
     "ordinal": setting("grade ~ x + site", family="ordinal"),
     "ordinal, patients": setting("graded ~ x + site + age", family="ordinal", groups="patient"),
+    "ordinal, random": setting("graded ~ x + site + (1 | patient)", family="ordinal", runs=SLOW_RUNS),
     "poisson": setting("count ~ x + site", family="poisson"),
+    "poisson, random": setting("visits ~ x + site + (1 | patient)", family="poisson", runs=SLOW_RUNS),
     "negbinomial": setting("bursts ~ x + site", family="negbinomial"),
     "binomial": setting("cbind(cases, 4 - cases) ~ x + site"),
     "survival": setting("Surv(time, cause == 1) ~ x + site + s(z)"),
+    "survival, patients": setting("Surv(years, ended) ~ x + age", groups="patient"),
     "competing risks": setting("Surv(time, cause, censored=0) ~ x + site", runs=SLOW_RUNS),
     "image": setting(f"y ~ x + {IMAGE}", runs=SLOW_RUNS),
 }
@@ -86,6 +90,9 @@ def study(seed, rows=300):
             "cases": rng.binomial(4, expit(eta)),
             "time": times.min(0),
             "cause": times.argmin(0),
+            "visits": rng.poisson(np.exp(eta + frailty / 2)),
+            "years": np.minimum(lasting := -np.log(expit(shared)) * np.exp(-eta), times[0]),
+            "ended": lasting < times[0],
         }
     )
 

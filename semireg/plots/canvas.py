@@ -24,7 +24,8 @@ MARKERS = "os^DvPX"
 GUIDE: dict[str, Any] = {"color": "0.55", "linewidth": 0.8, "zorder": 0.5}
 _SERIES = "semireg"
 _LONGEST_OUTCOME = 60  # characters
-_SHORT_RANGE, _LONG_RANGE = 5, 1000  # ratios of a log axis' ends, which decide its ticks
+# By the ratio of a log axis' ends: up to which its ticks are evenly spaced, and then their first digits
+_SHORT_RANGE, _LOG_TICKS = 5, ((12, (1, 2, 3, 5, 7)), (1000, (1, 2, 5)), (np.inf, (1,)))
 
 
 def text(name: object) -> str:
@@ -106,7 +107,7 @@ def log_scale(ax: Axes, which: str) -> None:
     if high < _SHORT_RANGE * low:
         axis.set_major_locator(ticker.MaxNLocator(6, steps=[1, 2, 5, 10]))
     else:
-        steps = (1, 2, 5) if high < _LONG_RANGE * low else (1,)
+        steps = next(steps for widest, steps in _LOG_TICKS if high <= widest * low)
         axis.set_major_locator(ticker.LogLocator(subs=steps, numticks=7))
     axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
     axis.set_minor_locator(ticker.NullLocator())
