@@ -9,6 +9,7 @@ from semireg.fitted import Fit
 from semireg.inference.methods import MCMC, MLE, TMVI, EvidenceARD, GaussVI
 from semireg.inference.methods.toolchain import install_stan
 from semireg.terms.linear_prior import Normal
+lazy import semireg.sklearn as sklearn  # noqa: F401
 lazy from semireg.vision.reading.cache import clear_cache
 lazy from semireg.workflows.comparison import compare
 lazy from semireg.workflows.optimism import validate
