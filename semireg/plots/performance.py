@@ -12,10 +12,11 @@ lazy from matplotlib.axes import Axes
 from semireg.evaluation import curves
 from semireg.evaluation.held_out import HeldOut
 from semireg.evaluation.smooth_calibration import NoCurve
+from semireg.families.survival import TimeToEvent
 from semireg.plots import canvas
 from semireg.util.arrays import Array
 
-_WIDTH, _SQUARE_HEIGHT = 4.8, 4.5  # inches, without the legend
+_WIDTH, _SQUARE_HEIGHT = 4.8, 4.65  # inches, without the legend
 _LEGEND_LINE, _LEGEND_CHARACTERS = 0.17, 58  # a line's height in inches, and its length
 _BELOW_AXIS = 0.55  # inches from the axes down to the legend
 _OWN_FIGURE = "semireg-performance"
@@ -23,7 +24,7 @@ _MARGIN = 0.03  # of an axis' span, so that a mark at its end is whole
 _STRIP = 0.16  # the share of a calibration plot's height that shows the spread of the predictions
 _SPREAD_BINS = 50
 # Risks go on a square-root scale if this share of them lie in that first part of the axis.
-_MOST_RISKS, _CORNER = 0.8, 0.12
+_MOST_RISKS, _CORNER = 0.8, 0.2
 _ROOT_TICKS = (0, 0.001, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1)
 _TICK_GAP = 0.085  # the least distance between two of them, as a share of the axis
 _SCORE_NAMES = {
@@ -37,11 +38,15 @@ _SCORE_NAMES = {
 def roc(rows: HeldOut, groups: Array | None, label: str | None, alpha: float, ax: Axes | None) -> Axes:
     table, scores = curves.roc(rows), curves.quoted_scores(rows, groups, alpha, "auc")
     ax = _axes(ax, _SQUARE_HEIGHT)
+    if ax.get_gid() != _OWN_FIGURE:  # ours is square already, and a fixed shape would push its legend out
+        ax.set_box_aspect(1)
     if not canvas.drawn(ax):
         ax.plot([0, 1], [0, 1], **canvas.GUIDE)
     canvas.series(ax, 1 - table["specificity"], table["sensitivity"], _entry(label, scores, alpha, 3))
     span = (-_MARGIN / 2, 1 + _MARGIN / 2)
-    ax.set(xlabel="1 \N{MINUS SIGN} specificity", ylabel="Sensitivity", xlim=span, ylim=span, box_aspect=1)
+    ax.set(
+        xlabel="1 \N{MINUS SIGN} specificity", ylabel=f"Sensitivity{_by_horizon(rows)}", xlim=span, ylim=span
+    )
     _legend(ax)
     return ax
 
@@ -83,13 +88,13 @@ def calibration(
         markersize=4,
         elinewidth=0.8,
     )
-    _calibration_axes(ax, low, high, is_risk, alpha)
+    _calibration_axes(ax, low, high, is_risk, _by_horizon(rows), alpha)
     _spread(ax, single, line.get_color(), is_first=not number)
     _legend(ax)
     return ax
 
 
-def _calibration_axes(ax: Axes, low: float, high: float, is_risk: bool, alpha: float) -> None:
+def _calibration_axes(ax: Axes, low: float, high: float, is_risk: bool, when: str, alpha: float) -> None:
     """Both run from ``low`` to ``high``, with room below for the spread of the predictions."""
     scale = ax.xaxis.get_transform()
     start, end = scale.transform([low, high])
@@ -106,8 +111,8 @@ def _calibration_axes(ax: Axes, low: float, high: float, is_risk: bool, alpha: f
                 ticks.append(tick)
         for axis in (ax.xaxis, ax.yaxis):
             axis.set_major_formatter(ticker.StrMethodFormatter("{x:g}"))
-    ax.set(xticks=ticks, yticks=ticks, xlim=(left, right), ylim=(bottom, right), box_aspect=1)
-    ax.set(xlabel=names[0] + suffix, ylabel=f"{names[1]} ({canvas.level(alpha)} interval)")
+    ax.set(xticks=ticks, yticks=ticks, xlim=(left, right), ylim=(bottom, right))
+    ax.set(xlabel=names[0] + when + suffix, ylabel=f"{names[1]} ({canvas.level(alpha)} interval)")
 
 
 def _spread(ax: Axes, rows: HeldOut, colour: Any, is_first: bool) -> None:
@@ -166,13 +171,18 @@ def decision(
     canvas.series(
         ax, cuts, table["net_benefit"], _wrapped(label or "Model"), (table["lower"], table["upper"])
     )
-    ax.set(xlabel="Threshold risk", ylabel=f"Net benefit ({canvas.level(alpha)} band)")
+    ax.set(xlabel=f"Threshold risk{_by_horizon(rows)}", ylabel=f"Net benefit ({canvas.level(alpha)} band)")
     ax.set(
         xlim=ax.xaxis.get_major_locator().nonsingular(span.min(), span.max()),
         ylim=(heights.min(), heights.max()),
     )
     _legend(ax)
     return ax
+
+
+def _by_horizon(rows: HeldOut) -> str:
+    times = rows.family.times if isinstance(rows.family, TimeToEvent) else None
+    return f" by time {times[0]:g}" if times else ""
 
 
 def _axes(ax: Axes | None, height: float) -> Axes:

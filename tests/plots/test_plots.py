@@ -191,3 +191,27 @@ def test_image_plots(fit):
         net.plot_saliency(data)
     with pytest.raises(SemiregError, match="has none"):
         fit.plot_history()
+
+
+def test_performance_plots_quote_their_scores_and_clip_nothing():
+    rng = np.random.default_rng(0)
+    risk = rng.beta(0.3, 15, 3000)
+    y, label = rng.random(3000) < 2 * risk, "a long label " * 9
+    scores = semireg.evaluate(y, risk)
+    for plot, quoted in (
+        (semireg.plot_roc, "AUC {:.3f} (95% CI {:.3f} to {:.3f})".format(*scores.loc["auc"])),
+        (
+            semireg.plot_calibration,
+            "Slope {:.2f} (95% CI {:.2f} to {:.2f})".format(*scores.loc["calibration_slope"]),
+        ),
+        (semireg.plot_decision, "Treat all"),
+    ):
+        ax = render(plot(y, risk / 3, label=label, ax=plot(y, risk, label=label)))
+        assert quoted in ax.get_legend().get_texts()[0].get_text()
+        assert all(
+            ax.figure.bbox.contains(*corner) for corner in ax.get_legend().get_window_extent().corners()
+        )
+        heights = np.concatenate(
+            [path.vertices[:, 1] for own in ax.collections for path in own.get_paths()] or [[0]]
+        )
+        assert ax.get_ylim()[0] <= heights.min() and heights.max() <= ax.get_ylim()[1]
