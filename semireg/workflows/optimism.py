@@ -59,7 +59,7 @@ def validate(
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
         horizon: For survival, as in ``Fit.evaluate``.
         rescale: The plain bootstrap understates the optimism of a weak model's AUC or concordance, so by
-            default that is scaled up. False gives the plain figure, as R's ``rms::validate`` does.
+            default that is scaled up. False gives the plain figure, which is also in ``attrs["plain_optimism"]``.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the resamples.
     """
@@ -78,13 +78,15 @@ def validate(
     found = _successes(workers.run("Resamples", jobs))
     workers.report()
     on_resample, on_original = (pd.DataFrame(scores) for scores in zip(*found, strict=True))
-    optimism = (on_resample - on_original).mean()
+    plain = (on_resample - on_original).mean()
+    optimism = plain.copy()
     unit = "rows" if cohort.groups is None else f"{bootstrap.count:,} groups"
     notes = [f"Harrell's bootstrap, with {len(found):,} resamples of the {unit}."]
     if rescale and (ranked := [name for name in apparent.index if name.startswith(_RANK_SCORES)]):
         optimism[ranked] *= _rescaling(apparent[ranked].to_numpy(), on_resample[ranked].mean().to_numpy())
         notes.append("The optimism of an AUC or concordance is rescaled; rescale=False gives the plain one.")
     table = pd.DataFrame({"apparent": apparent, "optimism": optimism, "corrected": apparent - optimism})
+    table.attrs["plain_optimism"] = plain.to_dict()
     return Report.of(table, cohort.family.describe(parsed.outcome.label), notes=notes)
 
 
