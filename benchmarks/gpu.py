@@ -22,6 +22,7 @@ from semireg.datasets import simulate_lesions
 from semireg.vision.networks.layers import built_in
 from semireg.vision.training import members
 
+SIZES = (64, 128)
 ROWS, EPOCHS, BATCH, WORKERS = 6400, 20, 64, 4
 
 
@@ -110,7 +111,7 @@ def main(device):
         passed &= bool(difference <= limit)
     print()
     print_row("Size", "Plain loop, images/s", "Training", "Ratio", "All of `fit`", "Ratio", header=True)
-    for size in (64, 128):
+    for size in SIZES:
         data = simulate_lesions(ROWS, size=size)
         own_speeds(
             data[:400], size, device

@@ -3,8 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -89,15 +88,6 @@ def tensor(values: Array, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(np.require(values, requirements=["C", "W"])).to(device)
 
 
-def own_stream(device: torch.device) -> Callable[[], AbstractContextManager[object]]:
-    """A maker of contexts whose work a CUDA device does beside other work, and after all that came before."""
-    if device.type != "cuda":
-        return nullcontext
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    return partial(torch.cuda.stream, stream)
-
-
 class Feed:
     """Batches of images or features. All are uploaded once if they fill under a third of a GPU's memory."""
 
@@ -137,7 +127,7 @@ class Feed:
 
 
 def _slots(images: int) -> int:
-    """Round up to one of four sizes an octave, since each shape of step is planned or recorded anew."""
+    """Round up to one of four sizes an octave, since each shape of step is planned anew."""
     step = 2 ** max(int(images).bit_length() - 3, 3)
     return math.ceil(images / step) * step
 

@@ -2,10 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import batched, zip_longest
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from semireg.vision.networks.ensemble import Weights
 from semireg.vision.networks.hardware import (
     Feed,
     low_precision,
-    own_stream,
     repeatable,
     seeded,
     tensor,
@@ -28,10 +26,8 @@ from semireg.vision.reading.lists import Inputs
 from semireg.vision.training.muon import Muon, ParameterGroup, matrices, relative
 from semireg.vision.training.objective import Loss, Parameters, Task
 from semireg.vision.training.recipe import SMALLEST_BATCH, Recipe
-from semireg.vision.training.replay import Replayer
 from semireg.vision.training.stopping import Stopping
 
-_MOST_TOGETHER = 8  # small nets on one GPU
 _ADAM_BETAS, _WEIGHT_DECAY = (0.9, 0.99), 0.05
 _SLOPE_RATE = 0.02
 # Adam moves every weight by about its rate, so the head's rate is this over its number of features.
@@ -70,36 +66,19 @@ def train(
     jobs: Sequence[Job], device: torch.device, advance: Callable[[int], object] = lambda _: None
 ) -> list[Trained]:
     """The jobs differ only in their folds and seeds. ``advance`` hears of finished epochs."""
-    recipe, feed = jobs[0].recipe, Feed(jobs[0].inputs, device)
+    feed = Feed(jobs[0].inputs, device)
 
-    def attempt(group: Sequence[Job], batch: int) -> list[Trained]:
-        with (
-            seeded(group[0].seed + 1, device),
-            repeatable(),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
-            return _train([_Run(job, batch, feed) for job in group], advance)
+    def attempt(job: Job, batch: int) -> Trained:
+        with seeded(job.seed, device), repeatable(), torch.inference_mode(False), torch.enable_grad():
+            run = _Run(job, batch, feed)
+            while not run.stopping.is_due:
+                run.epoch()
+                run.judge()
+                advance(1)
+        advance(job.recipe.epochs - len(run.training))
+        return run.result()
 
-    trained = []
-    for group in batched(
-        jobs, _MOST_TOGETHER if device.type == "cuda" and recipe.together else 1, strict=False
-    ):
-        trained += within_memory(partial(attempt, group), recipe.batch, least=SMALLEST_BATCH)
-    return trained
-
-
-def _train(runs: list[_Run], advance: Callable[[int], object]) -> list[Trained]:
-    """The runs take their steps in turn. A GPU does them at once, since each has a stream of its own."""
-    active = runs
-    while active:
-        for _ in zip_longest(*(run.epoch() for run in active)):
-            pass
-        for run in active:
-            run.judge()
-            advance(1 + (run.recipe.epochs - len(run.training) if run.stopping.is_due else 0))
-        active = [run for run in active if not run.stopping.is_due]
-    return [run.result() for run in runs]
+    return [within_memory(partial(attempt, job), job.recipe.batch, least=SMALLEST_BATCH) for job in jobs]
 
 
 def _optimisers(
@@ -127,9 +106,7 @@ def _optimisers(
         },
         {"params": [model.slopes, model.aux], "lr": _SLOPE_RATE},
     ]
-    adam = torch.optim.AdamW(
-        groups, betas=_ADAM_BETAS, weight_decay=0.0, fused=True, capturable=network.weight.is_cuda
-    )
+    adam = torch.optim.AdamW(groups, betas=_ADAM_BETAS, weight_decay=0.0, fused=True)
     return [adam, Muon(by_muon, precision)] if by_muon else [adam]
 
 
@@ -146,53 +123,39 @@ class _Run:
         self.most_images = feed.most_images(batch)
         self.rng = np.random.default_rng(job.seed)
         self.steps, self.step = math.ceil(len(self.rows) / batch), 0
-        with seeded(job.seed):
-            self.model = Parameters(job.build(), job.task).to(device).train()
+        self.model = Parameters(job.build(), job.task).to(device).train()
         self.average = copy.deepcopy(self.model).eval()
         self.averaged, self.current = (
             [value for value in model.state_dict().values() if value.is_floating_point()]
             for model in (self.average, self.model)
         )
         self.loss = Loss(job.task, recipe, device)
-        self.total = torch.zeros((), dtype=torch.float32, device=device)  # of this epoch's losses
         self.precision = low_precision(device) if recipe.mixed_precision else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
         self.optimisers = _optimisers(self.model, recipe, self.precision)
-        # The rates are tensors, so that a recorded step follows them.
-        groups = [group for optimiser in self.optimisers for group in optimiser.param_groups]
-        self.peak_rates = tensor(np.array([group["lr"] for group in groups], np.float32), device)
-        self.rates = self.peak_rates.clone()
-        for group, rate in zip(groups, self.rates, strict=True):
-            group["lr"] = rate
-        self.replay = Replayer(recipe.replay and device.type == "cuda")
+        self.rates = [(group, group["lr"]) for each in self.optimisers for group in each.param_groups]
         self.stopping = Stopping(recipe, job.groups[self.held_out])
         self.training: list[float] = []
-        self.kept: dict[str, torch.Tensor] | None = None
-        self.on_stream = own_stream(device)
+        self.kept: Weights | None = None
 
-    def epoch(self) -> Iterator[None]:
-        """Use each row once, in batches of nearly equal size. Yields once a step is under way."""
-        recipe, total = self.recipe, self.steps * self.recipe.epochs
-        with self.on_stream():
-            batches = self.feed.batches(self.rng.permutation(self.rows), self.steps)
-            drawn = draw_changes(
-                recipe.augment, recipe.shift, self.steps, self.most_images, self.feed.side, self.rng
-            )
-            changes = tensor(drawn, self.feed.device)
-        for change in changes:
-            warm_up = (self.step + 1) / min(total / _WARM_UP_PARTS, _LONGEST_WARM_UP)
-            with self.on_stream():
-                torch.mul(self.peak_rates, min(warm_up, 1 - self.step / total), out=self.rates)
-                rows, inputs, *membership = next(batches)
-                self.replay(self._update, rows, inputs, change, *membership)
-                share = _AVERAGED_PARTS / (self.step + _AVERAGED_PARTS)
-                torch.foreach.lerp_(self.averaged, self.current, share)
+    def epoch(self) -> None:
+        """Use each row once, in batches of nearly equal size."""
+        recipe, feed, last = self.recipe, self.feed, self.steps * self.recipe.epochs
+        batches = feed.batches(self.rng.permutation(self.rows), self.steps)
+        drawn = draw_changes(recipe.augment, recipe.shift, self.steps, self.most_images, feed.side, self.rng)
+        losses = []
+        for (rows, inputs, *membership), change in zip(batches, tensor(drawn, feed.device), strict=True):
+            warm_up = (self.step + 1) / min(last / _WARM_UP_PARTS, _LONGEST_WARM_UP)
+            for group, rate in self.rates:
+                group["lr"] = rate * min(warm_up, 1 - self.step / last)
+            losses.append(self._update(rows, inputs, change, *membership))
+            torch.foreach.lerp_(self.averaged, self.current, _AVERAGED_PARTS / (self.step + _AVERAGED_PARTS))
             self.step += 1
-            yield
+        self.training.append(float(torch.cat(losses).mean()))
 
     def _update(
         self, rows: torch.Tensor, inputs: torch.Tensor, change: torch.Tensor, membership: Membership = None
-    ) -> None:
+    ) -> torch.Tensor:
         inputs = inputs if self.recipe.augment == "none" else augmented(inputs, change)
         outputs = self.model.network(inputs, membership, self.precision)
         losses, *gradients = self.loss(self.model, outputs, rows)
@@ -202,24 +165,19 @@ class _Run:
             self.scaler.step(optimiser)
             optimiser.zero_grad()
         self.scaler.update()
-        self.total += losses.sum()
+        return losses
 
     @torch.no_grad()
     def judge(self) -> None:
         """Score the averaged network on the held-out rows, and keep its weights if they are the best yet."""
         network = self.average.network
-        with self.on_stream():
-            batches = self.feed.batches(self.held_out, math.ceil(len(self.held_out) / (2 * self.batch)))
-            places, parts = zip(
-                *((rows, network(*x, precision=self.precision)) for rows, *x in batches), strict=True
-            )
-            rows, outputs = torch.cat(places), torch.cat(parts)
-            losses = [self.loss(self.average, by * outputs, rows).losses for by in self.recipe.shrinks]
-            finite = np.nan_to_num(torch.stack(losses).cpu().double().numpy(), nan=np.inf, posinf=np.inf)
-            if self.stopping.is_best(outputs.cpu().numpy(), finite):
-                self.kept = copy.deepcopy(network.state_dict())
-            self.training.append(float(self.total) / len(self.rows))
-            self.total.zero_()
+        batches = self.feed.batches(self.held_out, math.ceil(len(self.held_out) / (2 * self.batch)))
+        outputs = torch.cat([network(*inputs, precision=self.precision) for _, *inputs in batches])
+        rows = tensor(self.held_out, self.feed.device)
+        losses = [self.loss(self.average, by * outputs, rows).losses for by in self.recipe.shrinks]
+        finite = np.nan_to_num(torch.stack(losses).cpu().double().numpy(), nan=np.inf, posinf=np.inf)
+        if self.stopping.is_best(outputs.cpu().numpy(), finite):
+            self.kept = state(network)
 
     def result(self) -> Trained:
         if self.kept is None or self.stopping.outputs is None:
@@ -227,10 +185,8 @@ class _Run:
                 "The network's loss was not finite after its first epoch. Look for extreme outcomes or "
                 "offsets, and check that the backbone gives finite numbers."
             )
-        with self.on_stream():
-            weights = {name: value.cpu().numpy().copy() for name, value in self.kept.items()}
         held_out = self.stopping.outputs.astype(np.float64)
-        return Trained(weights, held_out, np.array(self.training), np.array(self.stopping.losses))
+        return Trained(self.kept, held_out, np.array(self.training), np.array(self.stopping.losses))
 
 
 def state(module: torch.nn.Module) -> Weights:

@@ -50,8 +50,6 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
         for group in self.param_groups:
-            rate = torch.as_tensor(group["lr"])
-            kept = 1 - group["decay"] * rate
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
@@ -62,7 +60,7 @@ class Muon(torch.optim.Optimizer):
                 # Channels last, as the filters lie in memory.
                 nesterov = weight.grad.lerp(momentum, _MOMENTUM).movedim(1, -1)
                 step = self._orthogonalised(nesterov.flatten(1)).reshape(nesterov.shape).movedim(-1, 1)
-                weight.mul_(kept).addcmul_(step, rate, value=-1)
+                weight.mul_(1 - group["decay"] * group["lr"]).sub_(step, alpha=group["lr"])
 
     def _orthogonalised(self, matrix: torch.Tensor) -> torch.Tensor:
         """Bring the singular values near 1, by a quintic Newton-Schulz iteration."""

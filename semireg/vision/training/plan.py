@@ -110,9 +110,6 @@ class Plan:
             mixed_precision=options.size > TINY_IMAGE and not options.frozen,
             patience=options.epochs or patience,
             keep_last=options.epochs is not None and not held_out,
-            # A caller's own module may decide in Python what each step does.
-            replay=options.frozen or not isinstance(options.backbone, UserObject),
-            together=options.frozen or options.backbone is None,
         )
 
     def _epochs(self, rows: int, batches: int, has_lists: bool) -> int:

@@ -23,5 +23,3 @@ class Recipe:
     shrinks: tuple[float, ...]  # an epoch is judged with its outputs multiplied by the best of these
     patience: int  # epochs without improvement, after which training stops
     keep_last: bool  # keep the last epoch, and not the best
-    replay: bool  # whether every step does the same work, so that a GPU may record one and replay it
-    together: bool  # whether a GPU trains the members at once; they must be small, and draw no random numbers

@@ -36,6 +36,7 @@ class Stopping:
 
     @property
     def is_due(self) -> bool:
-        epochs = len(self.losses)
+        if not (epochs := len(self.losses)):
+            return False
         exhausted = epochs - 1 - self.best >= self.recipe.patience
         return epochs == self.recipe.epochs or exhausted or not np.isfinite(self.losses[-1])

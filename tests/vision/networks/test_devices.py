@@ -9,7 +9,7 @@ import semireg
 from semireg import SemiregError
 from semireg.datasets import simulate_lesions
 from semireg.vision.networks import augment, hardware
-from semireg.vision.training import loop, members, replay
+from semireg.vision.training import loop, members
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -81,13 +81,6 @@ def test_a_gpu_and_a_processor_make_the_same_random_changes(shape):
         assert torch.equal(augment.by_indexing(images, change), augment.augmented(images, change))
 
 
-def test_nets_that_take_steps_in_turn_learn_what_they_do_alone(monkeypatch):
-    data, formula = simulate_lesions(100, size=8), "malignant ~ age + cnn(image, size=8, epochs=2)"
-    alone = semireg.fit(formula, data, device="cpu").predict(data)
-    monkeypatch.setattr(loop, "batched", lambda jobs, *_, **__: [jobs])
-    assert semireg.fit(formula, data, device="cpu").predict(data).equals(alone)
-
-
 @pytest.fixture
 def gpu_without_kernels(monkeypatch):
     ones = torch.ones
@@ -152,45 +145,12 @@ def test_a_gpu_fit_learns_repeats_and_predicts_the_same_on_a_processor(tmp_path)
 
 
 @needs_gpu
-@pytest.mark.parametrize(
-    ("family", "options", "recorded"),
-    [
-        ("bernoulli", "", True),
-        ("gaussian", ", augment='dihedral'", True),
-        ("poisson", ", backbone='kovylov2021'", True),
-        ("negbinomial", "", False),  # its likelihood asks the device for the distinct counts
-    ],
-)
-def test_replaying_recorded_steps_changes_nothing(family, options, recorded, monkeypatch):
-    data, formula = (
-        simulate_lesions(333, size=48),
-        f"malignant ~ age + cnn(image, size=48, epochs=3{options})",
-    )
-    shapes, record = [], replay.Replayer._record
-    monkeypatch.setattr(replay.Replayer, "_record", lambda *given: shapes.append(1) or record(*given))
-    replayed = semireg.fit(formula, data, "evidence_ard", family=family, device="cuda").predict(data)
-    assert bool(shapes) == recorded
-    monkeypatch.setattr(loop, "Replayer", lambda enabled: replay.Replayer(False))
-    monkeypatch.setattr(loop, "_MOST_TOGETHER", 1)
-    plain = semireg.fit(formula, data, "evidence_ard", family=family, device="cuda").predict(data)
-    np.testing.assert_allclose(replayed, plain, rtol=1e-6)
-
-
-@needs_gpu
-@pytest.mark.parametrize("size", [16, 40])
-def test_lists_of_volumes_are_replayed_too(size, monkeypatch):
+def test_a_gpu_learns_from_lists_of_volumes():
     rng = np.random.default_rng(0)
     trait = rng.normal(size=300)
     scans = [list(rng.normal(level, 1, (rng.integers(1, 4), 6, 6, 6))) for level in trait]
-    data, formula = (
-        {"y": rng.normal(trait), "scans": scans},
-        f"y ~ cnn(scans, volume=True, {size=}, epochs=8)",
+    data = {"y": rng.normal(trait), "scans": scans}
+    fit = semireg.fit(
+        "y ~ cnn(scans, volume=True, size=16, epochs=8)", data, family="gaussian", device="cuda"
     )
-    shapes, record = [], replay.Replayer._record
-    monkeypatch.setattr(replay.Replayer, "_record", lambda *given: shapes.append(1) or record(*given))
-    replayed = semireg.fit(formula, data, family="gaussian", device="cuda").predict(data)
-    assert shapes
-    assert np.corrcoef(replayed, trait)[0, 1] > 0.9
-    monkeypatch.setattr(loop, "Replayer", lambda enabled: replay.Replayer(False))
-    plain = semireg.fit(formula, data, family="gaussian", device="cuda").predict(data)
-    np.testing.assert_allclose(replayed, plain, rtol=1e-5)
+    assert np.corrcoef(fit.predict(data), trait)[0, 1] > 0.9
