@@ -8,13 +8,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtri
+lazy from scipy.spatial import KDTree
 
 from semireg.data.conditionals import RIDGE, Regressor, as_numbers, as_values
-from semireg.data.table import Table
+from semireg.data.table import Table, is_missing
 from semireg.util.arrays import Array, spans, summing
 
 _DONORS = 5
-_SWEEPS, _FEW_SWEEPS, _FEW_GAPS = 5, 2, 0.1  # between imputations; few where no column lacks this share
+_SWEEPS, _FEW_SWEEPS, _FEW_GAPS = 5, 2, 0.1  # between imputations; few unless two columns lack this share
+_TINY = 1e-6  # the least residual SD of a normal score
 _REPEATS = 10  # a column that is constant within groups, over so many repeats, describes the group
 
 
@@ -22,7 +25,8 @@ class Chain:
     """``outcome`` and ``readings`` are complete columns that help to predict the table's gaps.
 
     The outcome is also multiplied by each column that ``interactions`` join with the one being drawn, so
-    that the imputations keep the interaction (Tilling et al. 2016).
+    that the imputations keep the interaction (Tilling et al. 2016). A number that has a ``curved`` effect
+    counts by its normal score and that score's square too, both as a predictor and when it is matched.
     """
 
     def __init__(
@@ -33,15 +37,20 @@ class Chain:
         readings: Array,
         groups: Array | None,
         interactions: Sequence[Collection[str]],
+        curved: Collection[str],
         seed: int,
     ) -> None:
         self.table, self.groups, self.rng = table, groups, np.random.default_rng([seed, 2])
         self.regressors = {one.name: one for one in regressors}
-        self.places = dict(zip(self.regressors, spans(one.width for one in regressors), strict=True))
         self.values = {name: as_numbers(table.columns[name]) for name in self.regressors}
+        self.observed = {
+            name: np.sort(self.values[name][~is_missing(table.observed(name))]) for name in curved
+        }
         self.weights = np.ones(table.size) if table.counts is None else table.counts
         self.outcome = _standardised(outcome)
-        self.columns = np.hstack([one.columns(self.values[one.name]) for one in regressors])
+        each = [self._columns(name, values) for name, values in self.values.items()]
+        self.columns = np.hstack(each)
+        self.places = dict(zip(self.regressors, spans(own.shape[1] for own in each), strict=True))
         self.partners = {
             name: sorted({other for names in interactions if name in names for other in names} - {name})
             for name in table.gaps
@@ -56,14 +65,23 @@ class Chain:
     def tables(self, count: int) -> Iterator[Table]:
         """Completed tables, far enough apart in the chain to be independent."""
         gaps = self.table.gaps
-        few = max(rows.mean() for rows in gaps.values()) < _FEW_GAPS
-        sweeps = 1 if len(gaps) == 1 else _FEW_SWEEPS if few else _SWEEPS
+        # A column depends on its last draws only through the gaps of another.
+        second = sorted([0.0, *(rows.mean() for rows in gaps.values())])[-2]
+        sweeps = 1 if not second else _FEW_SWEEPS if second < _FEW_GAPS else _SWEEPS
         for number in range(count):
             for _ in range(sweeps if number else 2 * sweeps):
                 for name in gaps:
                     self._redraw(name)
             drawn = {name: as_values(self.values[name].copy(), self.table.columns[name]) for name in gaps}
             yield replace(self.table, columns=self.table.columns | drawn)
+
+    def _columns(self, name: str, values: Array) -> Array:
+        columns = self.regressors[name].columns(values)
+        if name not in self.observed:
+            return columns
+        below, up_to = (np.searchsorted(self.observed[name], values, side) for side in ("left", "right"))
+        scores = ndtri((below + up_to + 1) / (2 * len(self.observed[name]) + 2))
+        return np.column_stack([columns, scores, scores**2 - 1])
 
     def _describes_groups(self, name: str) -> bool:
         if self.groups is None:
@@ -103,7 +121,7 @@ class Chain:
             y[gap] = own[self.groups[gap]]
         else:
             y[gap] = self._draws(name, x, y, gap, self.weights)
-        self.columns[gap, place] = self.regressors[name].columns(y[gap])
+        self.columns[gap, place] = self._columns(name, y[gap])
 
     def _draws(self, name: str, x: Array, y: Array, gap: Array, weights: Array) -> Array:
         regressor, rng, known = self.regressors[name], self.rng, ~gap
@@ -112,18 +130,24 @@ class Chain:
             self.log_odds[name], precisions = regressor.log_odds(x, y, weights, self.log_odds.get(name))
             drawn = self.log_odds[name].copy()
             for k, precision in enumerate(precisions):
-                drawn[: len(precision), k] += self._noise(precision)
+                drawn[: len(precision), k] += self._noise(precision, 1)[:, 0]
             return regressor.category(new @ drawn, rng.random(len(new)))
-        target, weighted = regressor.columns(y)[:, 0], x.T * weights
+        # A curved column is matched on its two scores, and any other on its value.
+        targets, weighted = self._columns(name, y)[:, -2:], x.T * weights
         precision = weighted @ x + RIDGE * np.eye(x.shape[1])
-        estimate = np.linalg.solve(precision, weighted @ target)
+        estimate = np.linalg.solve(precision, weighted @ targets)
         fitted = x @ estimate
-        variance = weights @ (target - fitted) ** 2 / rng.chisquare(max(weights.sum() - x.shape[1], 2))
-        wanted = new @ (estimate + np.sqrt(variance) * self._noise(precision))
-        return y[self._donors(fitted, wanted, weights)]
+        squares = weights @ (targets - fitted) ** 2
+        sds = np.sqrt(squares / rng.chisquare(max(weights.sum() - x.shape[1], 2)))
+        wanted = new @ (estimate + sds * self._noise(precision, len(sds)))
+        if len(sds) == 1:
+            return y[self._donors(fitted[:, 0], wanted[:, 0], weights)]
+        return y[self._donors_in_plane(fitted / sds.clip(_TINY), wanted / sds.clip(_TINY), weights)]
 
-    def _noise(self, precision: Array) -> Array:
-        return np.linalg.solve(np.linalg.cholesky(precision).T, self.rng.standard_normal(len(precision)))
+    def _noise(self, precision: Array, count: int) -> Array:
+        return np.linalg.solve(
+            np.linalg.cholesky(precision).T, self.rng.standard_normal((len(precision), count))
+        )
 
     def _donors(self, fitted: Array, wanted: Array, weights: Array) -> Array:
         """One of the few rows with the nearest prediction, or of all that tie for it.
@@ -138,6 +162,17 @@ class Chain:
         reach = np.maximum(high - low, _DONORS) / 2
         low, high = ((low + high) / 2 - reach).clip(0), ((low + high) / 2 + reach).clip(max=mass[-1])
         return order[np.searchsorted(mass[1:-1], low + (high - low) * self.rng.random(len(wanted)))]
+
+    def _donors_in_plane(self, fitted: Array, wanted: Array, weights: Array) -> Array:
+        """As ``_donors``, for two predictions a row."""
+        points, kind = np.unique(fitted.round(10), axis=0, return_inverse=True)
+        order, own = np.argsort(kind), self.rng.gamma(weights)
+        near = KDTree(points).query(wanted, range(1, min(_DONORS, len(points)) + 1))[1]
+        counts, masses = np.bincount(kind, weights)[near], np.bincount(kind, own)
+        reach = (masses[near] * (counts.cumsum(1) - counts < _DONORS)).cumsum(1)
+        chosen = near[np.arange(len(near)), (reach < self.rng.random((len(near), 1)) * reach[:, -1:]).sum(1)]
+        place = masses.cumsum()[chosen] - masses[chosen] * self.rng.random(len(chosen))
+        return order[np.searchsorted(own[order].cumsum()[:-1], place)]
 
 
 def _standardised(columns: Array) -> Array:

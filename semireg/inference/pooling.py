@@ -17,8 +17,8 @@ def pooled_posterior(each: Sequence[Posterior], seed: int) -> Posterior:
     # A scale that is held at its estimate has no variance to add to.
     apart: Array = (means - mean) * (within.diagonal() > 0) * np.sqrt((count + 1) / (count - 1))
     between = apart.T @ apart / count
+    sds = np.exp(np.mean([np.log(one.typical_block_sds[0]) for one in each], axis=0))
     if first.is_frequentist:
-        sds = np.exp(np.mean([np.log(one.typical_block_sds[0]) for one in each], axis=0))
         df = min(one.df or np.inf for one in each)
         forms = [one.inverse_df for one in each if one.inverse_df is not None]
         return replace(
@@ -28,7 +28,7 @@ def pooled_posterior(each: Sequence[Posterior], seed: int) -> Posterior:
             imputations=count,
         )
     draws = _mixed([one.draws - one.mean + shift for one, shift in zip(each, apart, strict=True)])
-    block_sds = _mixed([np.broadcast_to(p.block_sds, (len(p.draws), p.block_sds.shape[1])) for p in each])
+    block_sds = sds[None] if len(first.block_sds) == 1 else _mixed([one.block_sds for one in each])
     unstretched = [one.covariance if one.model_covariance is None else one.model_covariance for one in each]
     return Posterior(
         mean,

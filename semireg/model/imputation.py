@@ -13,8 +13,10 @@ import numpy as np
 from semireg.data.chained import Chain
 from semireg.data.conditionals import Regressor
 from semireg.data.imputer import Imputer
+from semireg.data.ranges import FEWEST_ROWS
 from semireg.data.rows import Sample
 from semireg.data.table import Table
+from semireg.errors import SemiregError
 from semireg.families import Family
 from semireg.families.response import Response
 from semireg.families.risk_sets import RiskSets
@@ -33,12 +35,16 @@ _MOST_PARTNERS = 4  # a term that joins more columns is a network, whose interac
 
 @dataclass(frozen=True)
 class Imputation:
-    """``outcome`` is the response as columns that predict a gap, and ``groups`` code the finest grouping."""
+    """``outcome`` is the response as columns that predict a gap, and ``groups`` code the finest grouping.
+
+    ``curved`` are the numbers whose effect is not a straight line.
+    """
 
     sample: Sample
     regressors: tuple[Regressor, ...]
     outcome: Array
     groups: Array | None
+    curved: frozenset[str]
 
     @classmethod
     def of(
@@ -48,16 +54,25 @@ class Imputation:
         if all(variable.fill is None for variable in sample.variables):
             return None
         table, roles = sample.table, formula.roles()
+        for name, gap in table.gaps.items():
+            if (count := table.take(~gap).observations) < FEWEST_ROWS:
+                raise SemiregError(
+                    f"column {name!r} has a value in only {count} rows, too few to impute the others from. "
+                    "Remove it from the formula."
+                )
         names = [variable.name for variable in sample.variables if variable.kind != "image"]
         regressors = tuple(Regressor.learn(name, table, roles[name] == "discrete") for name in names)
         groupings = [group_levels(table, (name,)).codes for name in [*formula.grouping(), groups] if name]
         finest = max(groupings, key=np.max, default=None)
-        return cls(sample, regressors, _outcome_columns(family, response), finest)
+        curved = _in_functions(formula) & {one.name for one in regressors if not one.common}
+        return cls(sample, regressors, _outcome_columns(family, response), finest, curved)
 
     def _chain(self, readings: Array, terms: Sequence[Term], seed: int) -> Chain:
         joined = [names for term in terms if not term.image_columns for names in term.bare.interactions]
         joined = [names for names in joined if len(names) <= _MOST_PARTNERS]
-        return Chain(self.sample.table, self.regressors, self.outcome, readings, self.groups, joined, seed)
+        return Chain(
+            self.sample.table, self.regressors, self.outcome, readings, self.groups, joined, self.curved, seed
+        )
 
     def for_learning(self) -> Table:
         """The table on which terms learn. No extreme is repeated in it, since a term may keep those."""
@@ -88,6 +103,14 @@ class Imputation:
     def imputer(self, completed: Table, readings: Array) -> Imputer:
         names = [variable.name for variable in self.sample.variables if variable.fill is not None]
         return Imputer.learn(completed, self.regressors, readings, names)
+
+
+def _in_functions(formula: Formula) -> frozenset[str]:
+    """The columns that the formula transforms, or passes to a term such as ``s()``."""
+    merged = formula.merged
+    expressions = [f.expression for term in merged.linear for f in term if f.expression.column is None]
+    expressions += [expression for call in merged.calls for expression in call.expressions]
+    return frozenset(name for expression in expressions for name in expression.columns)
 
 
 def _outcome_columns(family: Family, response: Response) -> Array:

@@ -57,7 +57,7 @@ def test_pool_follows_rubins_rules(method):
 
 def test_a_missing_confounder_is_still_adjusted_for():
     found = results(30, imputations=5)
-    assert abs(found["log odds ratio"]) < 0.12 and found.iloc[1:].min() > 0.85
+    assert abs(found["exposure"]) < 0.12 and found.filter(like="covered").min() > 0.85
 
 
 @pytest.mark.parametrize("method", ["mle", "gauss_vi"])
@@ -115,3 +115,32 @@ def test_every_family_is_near_its_fit_to_the_whole_table(formula, options):
     assert_allclose(fit.bse, full.bse, 0.4)
     times = {"times": 1} if "Surv" in formula else {}
     assert np.isfinite(reloaded(fit).predict(gaps[:10], interval=True, **times)).all(axis=None)
+
+
+def test_a_confounder_with_a_curved_effect_is_still_adjusted_for():
+    found = results(20, "curved", imputations=3)
+    assert abs(found["exposure"]) < 0.2 and found["confounder"] == pytest.approx(1, abs=0.15)
+
+
+def test_a_column_with_hardly_any_values_is_refused():
+    data = study(4)
+    with pytest.raises(SemiregError, match="a value in only 3 rows"):
+        imputed("y ~ dose", data.assign(dose=pd.Series([1.5, 2.0, 4.0])))
+
+
+def test_a_fold_never_sees_its_own_outcomes():
+    data = study(5).assign(half=np.arange(400) % 2)
+    flipped = data.assign(y=data.y ^ (data.half == 0))
+    first, second = (
+        semireg.cross_validate(
+            "y ~ exposed + confounder", rows, "half", method="mle", missing="impute", imputations=2
+        )
+        for rows in (data, flipped)
+    )
+    assert_allclose(first.predictions[::2], second.predictions[::2])
+
+
+@pytest.mark.parametrize("method", ["evidence_ard", "tmvi"])
+def test_every_method_reports_a_pooled_fit(method):
+    fit = reloaded(imputed("y ~ exposed + s(confounder, k=4)", study(6), method, imputations=2))
+    assert "2 imputations pooled" in str(fit.summary()) and np.isfinite(fit.anova()["p_value"].iloc[-1])
