@@ -11,7 +11,8 @@ from semireg.data.source import Source
 from semireg.data.table import which_rows
 from semireg.errors import SemiregError
 from semireg.evaluation.held_out import binary_rows
-from semireg.evaluation.reading import Scored, subgroups_of
+from semireg.evaluation.reading import Scored
+from semireg.evaluation.subgroups import subgroups_of
 from semireg.families.base import Choices
 from semireg.families.bernoulli import Bernoulli
 from semireg.results.averaged_rows import read_levels

@@ -2,18 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
-from semireg.data.cells import levels_in
-from semireg.data.labels import numbers_of
-from semireg.data.rows import FEW_GROUPS, check_groups, complete_rows
-from semireg.data.schema import read_columns, read_new
+from semireg.data.rows import FEW_GROUPS
 from semireg.data.source import Data, Source
-from semireg.data.table import Levels, Table, Values
+from semireg.data.table import Table
 from semireg.errors import SemiregError, check_flag
+from semireg.evaluation.complete_rows import Groups, complete, if_shared
 from semireg.evaluation.held_out import (
     HeldOut,
     held_out_design,
@@ -22,21 +20,17 @@ from semireg.evaluation.held_out import (
     score_training_rows,
 )
 from semireg.evaluation.recognition import NEW, recognise
-from semireg.families.ordinal import as_written
+from semireg.evaluation.subgroups import kept_column, subgroups_of, training_subgroups
 from semireg.families.response import Response
 from semireg.model.model import Design
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
-from semireg.results.averaged_rows import Units, labels_of, read_levels
+from semireg.results.averaged_rows import Units, read_levels
 from semireg.results.prediction import group_codes, needs_rows
-from semireg.terms.group_effects import group_levels
 from semireg.terms.intercepts import nested
 from semireg.util.arrays import Array
 from semireg.util.notices import warn
 
-type Groups = str | Literal[False] | None  # a column, none, or by default the fit's
-
-MOST_SUBGROUPS = 100
 _MEMORISED = "a cnn() whose last_layer is not 'held_out' has no held-out readings of its training rows"
 _OWN_OUTCOMES = (
     "with conditional=True, a training row's own outcome is in its group's effect, so it cannot be held out. "
@@ -64,16 +58,6 @@ def at_horizon(state: FitState, horizon: float | None) -> FitState:
     if np.ndim(horizon):
         raise SemiregError(f"horizon must be one time, not {horizon!r:.80}.")
     return replace(state, model=state.model.at(horizon, name="horizon"))
-
-
-class Complete(NamedTuple):
-    """The rows that every model can score: each model's table and outcomes, their mask, and any groups."""
-
-    tables: list[Table]
-    responses: list[Response]
-    used: Array
-    groups: Array | None
-    grouped_by: str | None
 
 
 class Scored(NamedTuple):
@@ -158,21 +142,6 @@ def _noted(scored: Scored, horizon: float | None) -> Scored:
     )
 
 
-def subgroups_of(data: Data, column: str, levels: Levels, used: Array) -> pd.Series:
-    """The rows used, with the labels that the caller's column has."""
-    levels = replace(levels, codes=np.where(used, levels.codes, -1)).in_use()
-    return _subgroups(column, levels.codes[used], labels_of(data, column, levels))
-
-
-def _subgroups(column: str, codes: Array, labels: Sequence[object] | pd.Index) -> pd.Series:
-    if len(labels) > MOST_SUBGROUPS:
-        raise SemiregError(
-            f"subgroups={column!r} has {len(labels):,} values, and the limit is {MOST_SUBGROUPS}. "
-            "Divide a measurement first, as with pd.cut."
-        )
-    return pd.Series(pd.Categorical.from_codes(codes, labels), name=column)
-
-
 def _design(fit: Fitted, table: Table, places: Array | None) -> Design:
     """With the rows that have ``places`` among the training rows held out."""
     design = fit._state.model.design(table, fit._state.posterior)
@@ -204,7 +173,7 @@ def _for_units(scored: Scored, units: Units) -> Scored:
     if groups is not None:
         # Groups within a unit, as lesions are within a patient, are merged with it.
         merged = not nested(units.levels.codes, groups) and nested(groups, units.levels.codes)
-        groups = None if merged else _if_shared(units.shared(groups, "groups"))
+        groups = None if merged else if_shared(units.shared(groups, "groups"))
     if subgroups is not None:
         units.shared(subgroups.cat.codes.to_numpy(), f"subgroups, {subgroups.name}")
         subgroups = subgroups.iloc[units.first]
@@ -271,110 +240,15 @@ def _training_rows(
         raise SemiregError(
             f"the fit did not use groups={groups!r}, so it has not kept them. Fit it with them."
         )
-    codes, notes = _if_shared(codes), ["The training rows are scored by their held-out predictions."]
+    codes, notes = if_shared(codes), ["The training rows are scored by their held-out predictions."]
     if codes is not None:
         notes.append("Intervals allow for the rows of one group being alike.")
     scored = Scored([], codes, notes)
     if subgroups is not None:
-        levels = _kept_column(state, training, subgroups, "subgroups")
-        labels = as_written(levels.names, not np.isnan(numbers_of(levels.names)).any())
-        scored = scored._replace(subgroups=_subgroups(subgroups, levels.codes, labels))
+        scored = scored._replace(subgroups=training_subgroups(training, subgroups))
     if by is None:
         return scored._replace(rows=[score_training_rows(state, training, slice(None))])
-    units = Units(by, _kept_column(state, training, by, "by"))
+    units = Units(by, kept_column(training, by, "by"))
     rows = _of_units(state, units, held_out_design(training, slice(None)), training.response, None)
     rows = replace(rows, instability=training.cross_fitting.shifts.instability)
     return _for_units(scored._replace(rows=[rows]), units)
-
-
-def _kept_column(state: FitState, training: TrainingRows, name: object, option: str) -> Levels:
-    """A fit keeps its training rows' predictors and groups, and no other column."""
-    if not isinstance(name, str):
-        raise SemiregError(f"{option} must be the name of a column, not {type(name).__name__}.")
-    if name in training.table.gaps:
-        raise SemiregError(
-            f"{option}={name!r} is missing in some training rows. Pass rows that have it as data."
-        )
-    if name in training.groupings:
-        return training.groupings[name]
-    if name in training.table.columns:
-        return levels_in(training.table, name)
-    raise SemiregError(
-        f"{option}={name!r} is no predictor or group of this model, so the fit has not kept it. Pass the "
-        "rows as data, or give cross_validate()'s predictions to semireg.evaluate()."
-    )
-
-
-def complete(
-    states: Sequence[FitState], data: Data, groups: Groups, also: Mapping[str, Values] = frozendict()
-) -> Complete:
-    """``also`` are further columns that a row must have."""
-    source, outcome = Source(data), states[0].model.outcome
-    check_groups(None if groups is False else groups, outcome.columns)
-    outcomes = [state.model.read_outcome(data) for state in states]
-    tables = [read_new(state.model.variables, data) for state in states]
-    _check_same_outcome(states, outcomes)
-    known = outcomes[0][0]
-    columns: list[tuple[str, Values]] = [(outcome.label, np.where(known, 0.0, np.nan))]
-    columns += [column for table in tables for column in table.columns.items()]
-    columns += also.items()
-    if isinstance(groups, str):
-        named = group_levels(read_columns(source, {groups: "group"}), (groups,))
-        columns.append((groups, named))
-    used = complete_rows(columns, len(known))
-    responses = [response[used[known]] for _, response in outcomes if response is not None]
-    grouped: tuple[Array | None, str | None] = None, None
-    if isinstance(groups, str):
-        grouped = named[used].in_use().codes, groups
-    elif groups is None:
-        grouped = _default_groups(states, source, used)
-    return Complete([table.take(used) for table in tables], responses, used, *grouped)
-
-
-def _default_groups(
-    states: Sequence[FitState], source: Source, used: Array
-) -> tuple[Array | None, str | None]:
-    """Those of ``groups=``, or else of the coarsest random intercept that has enough groups to resample."""
-    wanted: list[tuple[tuple[str, ...], int]] = [
-        ((state.details.clustered_by,), 2) for state in states if state.details.clustered_by
-    ]
-    wanted += [(one.group_columns, FEW_GROUPS) for state in states for one in reversed(state.model.groupings)]
-    for columns, fewest in wanted:
-        if set(columns) <= set(source.names):
-            codes = group_levels(read_columns(source, dict.fromkeys(columns, "group")), columns).codes[used]
-            # A row whose group is unknown is still scored, as a group of its own.
-            codes = np.unique(np.where(codes < 0, ~np.arange(len(codes)), codes), return_inverse=True)[1]
-            if codes.max() + 1 >= fewest and _if_shared(codes) is not None:
-                return codes, ":".join(columns)
-    return None, None
-
-
-def _if_shared(codes: Array | None) -> Array | None:
-    """Groups of one row each are no groups."""
-    return codes if codes is not None and codes.max() + 1 < len(codes) else None
-
-
-def _check_same_outcome(states: Sequence[FitState], outcomes: list[tuple[Array, Response | None]]) -> None:
-    def described(state: FitState) -> str:
-        return f"{state.model.modelled} ({state.model.family.name})"
-
-    first, (first_known, first_response) = states[0].model.family, outcomes[0]
-    for state, (known, response) in zip(states[1:], outcomes[1:], strict=True):
-        family = state.model.family
-        same_scores = (family.metrics, family.prediction_size) == (first.metrics, first.prediction_size)
-        same_values = response is None or first_response is None or response.equals(first_response)
-        if (
-            same_values
-            and response
-            and first_response
-            and not np.array_equal(response.weights, first_response.weights)
-        ):
-            raise SemiregError(
-                "the fits weight these rows differently, so they cannot be compared. "
-                "Drop the weights from the data, or fit all with the same."
-            )
-        if not (same_scores and np.array_equal(known, first_known) and same_values):
-            raise SemiregError(
-                f"one fit models {described(states[0])} and another {described(state)}, so they cannot "
-                "be compared. Fit them to the same outcome, with the same event= and kind of family."
-            )

@@ -1,4 +1,4 @@
-"""``Fit.recalibrate`` on a new clinic's rows: a new intercept, and perhaps a slope (Steyerberg 2019, ch. 20).
+"""``Fit.recalibrate`` on a new clinic's rows: a new intercept, and perhaps a slope.
 
 The outcome is regressed on the model's link scale, which gives the update and its covariance. A prediction
 also averages over the posterior, the random intercepts and any gaps, so the update is then refined until
@@ -34,6 +34,7 @@ from semireg.util.arrays import Array, summing
 from semireg.util.notices import warn
 
 _AUX_SD = 2.0  # of the change in a log parameter; it keeps a dispersion that the rows lack from running off
+_BASELINE_SDS = (0.0, 0.03, 0.1, 0.3, 1.0)  # of the change in a baseline hazard's weights, chosen by evidence
 _LARGEST_SE = 5.0  # of an intercept or slope, in its own units; past it the rows have set no limit
 _FEW_EVENTS = 25  # with fewer, the new level is uncertain by more than a factor of about 1.5
 _STEP, _SETTLED = 1e-4, 1e-2  # of the refinement, in standard errors
@@ -59,7 +60,10 @@ def recalibrate(
         and (reading.training_places(fit, table, response) != NEW).any()
     ):
         raise SemiregError("some of these rows trained the model's networks. Recalibrate on new rows only.")
-    state = _Clinic.of(state, table, response, clusters, slope).recalibrated()
+    clinic = _Clinic.of(state, table, response, clusters, slope)
+    if state.model.family.normal_aux:
+        clinic = max((replace(clinic, aux_sd=sd) for sd in _BASELINE_SDS), key=lambda one: one.log_evidence)
+    state = clinic.recalibrated()
     return state if prevalence is None else at_prevalence(state, None, prevalence, None)
 
 
@@ -68,7 +72,7 @@ class _Clinic:
     """The new rows. Their link scale is ``fixed + effects``, both (predictors, rows).
 
     A point holds the intercepts, the changes in the slopes of the ``sloped`` predictors, and the changes in
-    the family's parameters. A survival model keeps the shape of its baseline hazard.
+    the family's parameters, which have a normal prior with ``aux_sd``.
     """
 
     state: FitState
@@ -79,6 +83,7 @@ class _Clinic:
     fixed: Array
     effects: Array
     sloped: Array
+    aux_sd: float = _AUX_SD
 
     @classmethod
     def of(
@@ -133,7 +138,7 @@ class _Clinic:
 
     @cached_property
     def _size(self) -> int:
-        return self._width + (0 if self.state.model.family.normal_aux else len(self._aux))
+        return self._width + (len(self._aux) if self.aux_sd else 0)
 
     @cached_property
     def _regression(self) -> Regression:
@@ -151,10 +156,10 @@ class _Clinic:
         return np.append(point[: self._width], self._aux + self._update(point).aux)
 
     def _prior_precision(self) -> Array:
-        return (np.arange(self._size) >= self._width) / _AUX_SD**2
+        return np.append(np.zeros(self._width), np.full(self._size - self._width, self.aux_sd) ** -2)
 
-    def _regression_estimate(self) -> tuple[Array, Array]:
-        """The point, and its covariance under the model."""
+    @cached_property
+    def _maximum(self) -> newton.Maximum:
         size, prior = self._size, self._prior_precision()
 
         def expand(point: Array) -> QuadraticApproximation:
@@ -167,7 +172,17 @@ class _Clinic:
 
         family, start = self.state.model.family, np.zeros(size)
         start[: len(self.effects)] = family.null_intercepts(self.response, self._regression.offset)
-        point, expansion, converged = newton.maximise(expand, start, self._width)
+        return newton.maximise(expand, start, size if family.normal_aux else self._width)
+
+    @property
+    def log_evidence(self) -> float:
+        """Laplace's approximation, up to a constant."""
+        found, prior = self._maximum.expansion, self._prior_precision()[self._width :]
+        return float(found.value + (np.log(prior).sum() - np.linalg.slogdet(found.information)[1]) / 2)
+
+    def _regression_estimate(self) -> tuple[Array, Array]:
+        """The point, and its covariance under the model."""
+        point, expansion, converged = self._maximum
         covariance, slopes = newton.inverse(expansion.information), self._update(point).slopes
         if not converged or (covariance.diagonal()[len(self.effects) : self._width] > _LARGEST_SE**2).any():
             raise SemiregError(
@@ -241,10 +256,12 @@ class _Clinic:
         return max(1 / (2 * here - below - above), 1.0)
 
     def _refined(self, start: Array, model_based: Array, covariance: Array) -> Array:
-        root = np.linalg.cholesky(model_based)
+        model, root = self.state.model, np.linalg.cholesky(model_based)
+        if model.family.normal_aux and not model.groupings:  # only a frailty bends the baseline's shape
+            root = root[:, : self._width]
         found = optimize.minimize(
             lambda z: -self._log_score(start + root @ z, covariance),
-            np.zeros(len(start)),
+            np.zeros(root.shape[1]),
             method="BFGS",
             options={"eps": _STEP, "gtol": _SETTLED},
         )

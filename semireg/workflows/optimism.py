@@ -59,7 +59,8 @@ def validate(
         threshold: A fixed cut-off, for sensitivity, specificity and predictive values.
         horizon: For survival, as in ``Fit.evaluate``.
         rescale: The plain bootstrap understates the optimism of a weak model's AUC or concordance, so by
-            default that is scaled up. False gives the plain figure, which is also in ``attrs["plain_optimism"]``.
+            default that is scaled up. False gives the plain figure, which is also in
+            ``attrs["plain_optimism"]``.
         progress: Show a progress bar.
         **options: For ``fit``. ``seed`` also decides the resamples.
     """

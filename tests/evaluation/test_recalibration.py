@@ -128,3 +128,16 @@ def test_a_saved_cut_off_is_used_and_is_no_patients_risk():
     assert_allclose(loaded.evaluate(new), fit.evaluate(new, threshold=loaded.cut_off))
     assert reloaded(reloaded(fit, threshold=0.3)).cut_off == 0.3
     assert loaded.recalibrate(new).cut_off is None
+
+
+def test_a_baseline_hazard_of_another_shape_is_learnt():
+    old, new = (clinic(rows, rows, family="survival") for rows in (500, 2000))
+    new = new.assign(time=new.time**1.4)
+    fit = mle("Surv(time, y) ~ x + z", old)
+    found = fit.recalibrate(new)
+    before, after = (
+        [own.evaluate(new, horizon=time)["estimate"]["observed_expected"] for time in (0.2, 1, 2)]
+        for own in (fit, found)
+    )
+    assert before[0] > 1.5
+    assert_allclose(after, 1, atol=0.05)
