@@ -435,11 +435,12 @@ class Fit(Plots):
         return Fit(recalibration.recalibrate(self, data, prevalence, slope, groups))
 
     def group_effects(self) -> pd.DataFrame:
-        """The ``mean`` and ``sd`` of each group's random intercept."""
+        """The ``mean`` and ``sd`` of each group's intercept, and of its slopes, as in ``"x | g"``."""
         if self._state.group_effects is None:
             raise SemiregError("this model has no (1 | group) term, or was saved without groups=True.")
+        groupings = self._state.model.groupings
         return self._state.group_effects.table(
-            [g.title for g in self._state.model.groupings], self._state.posterior
+            [own.titles for own in groupings], [own.to_user for own in groupings], self._state.posterior
         )
 
     def relevance(self) -> pd.DataFrame:

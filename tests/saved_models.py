@@ -28,6 +28,10 @@ MODELS = {
     "survival": ("Surv(size, malignant) ~ age + strata(sex)", {"method": "mle", "sampling_weights": "years"}),
     "competing_risks": ("Surv(size, grade, censored='low') ~ age + offset(years / 9)", {"method": "mle"}),
     "surface": ("malignant ~ sex + te(age, np.exp(size), k=4)", {"method": "mle", "family": "bernoulli"}),
+    "slopes": (
+        "malignant ~ size + (1 | patient) + (size | centre)",
+        {"method": "mle", "family": "bernoulli"},
+    ),
     "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
     "cnn_window": ("malignant ~ age + cnn(slice, window=(-900, 0), size=8, members=1, epochs=3)", {}),
     "cnn_volume_lists": ("malignant ~ age + cnn(scans, volume=True, size=4, members=1, epochs=3)", {}),

@@ -25,9 +25,9 @@ _SMALLEST = float(np.finfo(float).tiny)
 def log_density(
     state: FitState, design: Design, response: Response, mean: Array, codes: Array | None = None
 ) -> Array:
-    """Averaged over the posterior (not under ``mle``) and over the random intercepts.
+    """Averaged over the posterior (not under ``mle``) and over the random effects.
 
-    The intercepts of the groups that ``codes`` know have their own posteriors.
+    The effects of the groups that ``codes`` know have their own posteriors.
     """
     model, posterior = state.model, state.posterior
     if model.family.class_names:
@@ -45,58 +45,66 @@ def log_density(
     variance = np.zeros(len(response)) if at_estimate else posterior.sd(design.values) ** 2
     if design.unknown is not None:
         variance = variance + design.unknown.var(0)
-    between = (model.group_sds(parameters, posterior.block_sds) ** 2).sum(0)
     parts = []
-    for points in product(*map(_representatives, [between, *model.aux(parameters)])):
-        values, weights = np.array(points).T
-        found = _integrated(model.family, response, centre, variance + values[0], values[1:, None])
+    for points in product(_between(state, design, parameters), *map(_representatives, model.aux(parameters))):
+        (between, *aux), weights = zip(*points, strict=True)
+        found = _integrated(model.family, response, centre, variance + between, np.reshape(aux, (-1, 1)))
         parts.append(found + np.log(weights).sum())
     return logsumexp(parts, axis=0)
 
 
+def _between(state: FitState, design: Design, parameters: Array) -> list[tuple[Array, float]]:
+    """A few values of the variance that a new group adds to each row, and their weights."""
+    part = state.model.random_part
+    found = [
+        _representatives(part.variances(parameters, design[own].random).sum((0, 1)))
+        for own in chunks(len(design.values) if part.has_slopes else 1, _ROWS_AT_ONCE)
+    ]
+    return [(np.hstack([own[i][0] for own in found]), weight) for i, (_, weight) in enumerate(found[0])]
+
+
+def _of_new_groups(state: FitState, design: Design, parameters: Array, new: Array, normal: Array) -> Array:
+    """The effects of the ``new`` groupings, (groupings, rows), from ``normal``, (predictors, draws)."""
+    variances = state.model.random_part.variances(parameters, design.random) * new[:, None, :, None]
+    effects = np.sqrt(variances.sum(0)) * normal[:, None]
+    return effects if state.model.family.multi_predictor else effects[0]
+
+
 def _over_draws(state: FitState, design: Design, response: Response) -> Array:
     model, posterior = state.model, state.posterior.thinned
-    draws, intercepts = posterior.draws, np.zeros(1)
-    if model.groupings:  # each draw has intercepts of its own
-        count = FEW_DRAWS if posterior.is_frequentist else len(draws)
-        normal = normal_draws(FEW_DRAWS, len(model.groupings), 1)[np.arange(count) % FEW_DRAWS].T
-        intercepts = model.group_loadings @ (normal * model.group_sds(draws, posterior.block_sds))
-        intercepts = intercepts[:, None] if model.family.multi_predictor else intercepts
-        draws = np.broadcast_to(draws, (count, draws.shape[1]))
+    draws, new = posterior.draws, np.ones((len(model.groupings), 1))
+    if model.groupings and posterior.is_frequentist:  # each draw has effects of its own
+        draws = draws.repeat(FEW_DRAWS, 0)
+    normal = normal_draws(FEW_DRAWS, len(model.membership), 1)[np.arange(len(draws)) % FEW_DRAWS].T
     result, aux = np.empty(len(response)), np.ascontiguousarray(model.aux(draws))
     for rows in chunks(len(response), _ROWS_AT_ONCE * FEW_DRAWS // len(draws)):
         eta = (
             model.link(design.values[rows], draws[:, model.layout.weights].T) + design.offset[..., rows, None]
         )
-        values = model.family.log_likelihood(response.column(rows), eta + intercepts, aux).value
+        eta += _of_new_groups(state, design[rows], draws, new, normal)
+        values = model.family.log_likelihood(response.column(rows), eta, aux).value
         result[rows] = logsumexp(values, axis=1) - np.log(len(draws))
     return result
 
 
 def _in_known_groups(state: FitState, design: Design, response: Response, codes: Array) -> Array:
-    model, posterior = state.model, state.posterior
+    model, posterior, result = state.model, state.posterior, np.empty(len(response))
     count, aux = len(posterior.draws), np.ascontiguousarray(model.aux(posterior.draws))
-    normal = np.random.default_rng(1).standard_normal((len(model.groupings), count))
-    intercepts, result = (
-        normal * model.group_sds(posterior.draws, posterior.block_sds),
-        np.empty(len(response)),
-    )
+    normal = np.random.default_rng(1).standard_normal((len(model.membership), count))
     for rows in chunks(len(response), _ROWS_AT_ONCE * FEW_DRAWS // count):
         eta = link_draws(state, design[rows], codes[rows])
-        of_new_groups = (model.group_loadings[:, None] * (codes[rows] < 0)) @ intercepts
-        values = model.family.log_likelihood(
-            response.column(rows), eta + of_new_groups.reshape(eta.shape), aux
-        )
+        eta += _of_new_groups(state, design[rows], posterior.draws, codes[rows].T < 0, normal)
+        values = model.family.log_likelihood(response.column(rows), eta, aux)
         result[rows] = logsumexp(values.value, axis=1) - np.log(count)
     return result
 
 
-def _representatives(draws: Array) -> list[tuple[float, float]]:
-    """A few values and weights that stand for one parameter's draws."""
-    if np.ptp(draws) == 0:
-        return [(draws[0], 1.0)]
+def _representatives(draws: Array) -> list[tuple[Array, float]]:
+    """A few values and weights that stand for the draws, which lie along the last axis."""
+    if draws.shape[-1] == 1:
+        return [(draws[..., 0], 1.0)]
     nodes, weights = hermite(_NODES_A_SCALE)
-    return list(zip(np.quantile(draws, ndtr(nodes)), weights, strict=True))
+    return list(zip(np.quantile(draws, ndtr(nodes), axis=-1), weights, strict=True))
 
 
 def _integrated(family: Family, response: Response, centre: Array, variance: Array, aux: Array) -> Array:

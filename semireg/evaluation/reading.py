@@ -22,12 +22,12 @@ from semireg.evaluation.held_out import (
 from semireg.evaluation.recognition import NEW, recognise
 from semireg.evaluation.subgroups import kept_column, subgroups_of, training_subgroups
 from semireg.families.response import Response
+from semireg.inference.multilevel.grouping import nested
 from semireg.model.model import Design
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results.averaged_rows import Units, read_levels
 from semireg.results.prediction import group_codes, needs_rows
-from semireg.terms.intercepts import nested
 from semireg.util.arrays import Array
 from semireg.util.notices import warn
 

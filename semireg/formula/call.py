@@ -6,7 +6,7 @@ from typing import Any
 from semireg.errors import SemiregError, suggestion
 from semireg.formula.expression import Expression
 
-RANDOM = "|"  # the function of a random intercept's call
+RANDOM = "|"  # the function of a random effect's call
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor, Reader, column_factor
 from semireg.formula.outcome import SIGNATURES, Compound
 from semireg.formula.r_syntax import refuse_untranslated
-from semireg.formula.scanner import Token, refuse_bare_names, scan
+from semireg.formula.scanner import RandomCall, Token, refuse_bare_names, scan
 from semireg.formula.syntax import MAX_LENGTH
 
 
 @dataclass(frozen=True)
 class Formula:
-    """``linear`` lists each term's factors; the intercept has none. A random intercept is a call too.
+    """``linear`` lists each term's factors; the intercept has none. A random effect is a call too.
 
     ``others`` are the formulas of further parts, such as ``sigma``, by name.
     """
@@ -41,6 +41,8 @@ class Formula:
         roles: dict[str, str] = {}
         uses = [(factor.expression, "value") for term in self.merged.linear for factor in term]
         uses += [(e, call.signature.role) for call in self.merged.calls for e in call.expressions]
+        random = (call for call in self.merged.calls if isinstance(call, RandomCall))
+        uses += [(f.expression, "value") for call in random for term in varying_terms(call) for f in term]
         for expression, use in uses:
             if use == "group":
                 continue
@@ -55,9 +57,14 @@ class Formula:
         return [call for call in self.calls if call.function == function]
 
     def grouping(self) -> list[str]:
-        """The columns of the random intercepts."""
+        """The columns that name the groups of random effects."""
         calls = [call for call in self.merged.calls if call.signature.role == "group"]
         return list(dict.fromkeys(name for call in calls for e in call.arguments for name in e.columns))
+
+
+def varying_terms(call: RandomCall) -> list[tuple[Factor, ...]]:
+    """The terms whose coefficients vary between groups, as ``Formula.linear`` lists them."""
+    return list(_linear_terms_and_calls(expand(list(call.varying), []))[0])
 
 
 def read_formula(

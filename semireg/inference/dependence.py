@@ -7,10 +7,10 @@ import numpy as np
 from semireg.inference.dispersion import overdispersion
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import Solution
+from semireg.inference.multilevel.variance_components import between_group_df
 from semireg.inference.regression import Regression
 from semireg.inference.sandwich import robust
 from semireg.inference.small_sample import with_degrees
-from semireg.inference.variance_components import between_group_df, intercept_columns
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
 
@@ -22,7 +22,7 @@ def allow_for_dependence(
     laplace = solution.refitted or laplace
     posterior, regression = solution.posterior, laplace.regression
     # Degrees of freedom are found for each weight. Unlike a coefficient, it has no units or origin.
-    contrasts = np.eye(regression.width)[~intercept_columns(regression)]
+    contrasts = np.eye(regression.width)
     if clusters is not None:
         return replace(solution, posterior=robust(posterior, laplace, clusters, contrasts))
     weights, has_groups = regression.response.weights, regression.group is not None

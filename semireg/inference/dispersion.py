@@ -36,8 +36,8 @@ def overdispersion(laplace: Laplace) -> float | None:
 def dispersion(laplace: Laplace) -> Dispersion | None:
     """None where the family has no fixed variance to test.
 
-    The test is Dean and Lawless's (1989), weighted so that neither tiny nor huge means rule it. Under a
-    random intercept it is conditional on each group's total, which frees it from that intercept.
+    The test is Dean and Lawless's (1989), weighted so that neither tiny nor huge means rule it. It is
+    conditional on each total in the largest grouping, which frees it from that grouping's intercept.
     """
     regression = laplace.regression
     if "trials" in regression.response.arrays:
@@ -45,11 +45,16 @@ def dispersion(laplace: Laplace) -> Dispersion | None:
     if regression.family.overdispersed_alternative is None:
         return None
     y, weights, rows = regression.response.value, regression.response.weights, regression.response.count
-    mean = regression.family.link.inverse(
-        regression.offset + regression.design @ laplace.mode[laplace.layout.weights]
-    )
-    leverage = np.full(len(y), min(laplace.gamma.sum() / rows, 1))
-    if (group := regression.group) is not None:
+    eta, used, group = regression.link(laplace.mode), laplace.gamma.sum(), None
+    for number, (grouping, moments) in enumerate(
+        zip(regression.groupings, laplace.effects.each, strict=True)
+    ):
+        eta = eta + grouping.matrix(1) @ moments.effects.ravel()
+        has_intercept = number == 0 and (grouping.values[:, 0] == 1).all()
+        used += moments.effective_parameters[int(has_intercept) :].sum()
+        group = grouping.codes if has_intercept else group
+    mean, leverage = regression.family.link.inverse(eta), np.full(len(y), min(used / rows, 1))
+    if group is not None:
         share = mean / np.bincount(group, weights * mean)[group]
         mean, leverage = share * np.bincount(group, weights * y)[group], share + (1 - share) * leverage
     scaled = weights / (1 + mean)

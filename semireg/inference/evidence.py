@@ -7,10 +7,10 @@ from semireg.inference.likelihood import QuadraticApproximation
 from semireg.inference.priors import (
     LogDensity,
     half_t,
+    scale_barrier,
     scale_prior,
     weight_prior,
     weight_prior_constant,
-    with_normal_aux,
 )
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array
@@ -18,8 +18,6 @@ from semireg.util.arrays import Array
 PRUNED = 0.01  # a learnt block with fewer effective parameters than this is switched off
 # A learnt SD's first value and limits, as multiples of its block's scale. The limits keep precisions finite.
 _FIRST_SD, _SMALLEST_SD, _LARGEST_SD = 0.4, 1e-5, 1e3
-# Where the estimate of a scale is zero its log has no mode. The penalty ``_BARRIER / scale`` gives it one.
-_BARRIER = 1e-7
 _MOST_USED = 0.9  # share of the rows
 _MOST_UPDATES, _SETTLED = 300, 1e-5  # the latter in effective parameters
 
@@ -58,12 +56,10 @@ class BlockPrior:
         return np.bincount(self._owner, values, len(self.sds))
 
     def _scale_prior(self, point: Array) -> LogDensity:
-        logs, effect_scale = point[self.layout.scales], self.regression.effect_scale
+        logs = point[self.layout.scales]
         if self.bayesian:
             return scale_prior(self.regression, logs)
-        barrier = _BARRIER * effect_scale * np.exp(-logs)
-        density = LogDensity(self.logdet_gradient * logs - barrier, self.logdet_gradient + barrier, barrier)
-        return with_normal_aux(self.regression, logs, density)
+        return scale_barrier(self.regression, logs, self.logdet_gradient)
 
     def log_density(self, point: Array) -> float:
         """Up to a constant, which depends on the SDs."""

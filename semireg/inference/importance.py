@@ -29,7 +29,8 @@ def reported_values(laplace: Laplace, theta: Array) -> Array:
     """
     layout, design = laplace.layout, laplace.regression.design
     rows = design[np.linspace(0, len(design) - 1, _ROWS_CHECKED).astype(int)]
-    scales = np.exp(theta[:, layout.logs])
+    is_correlation = layout.beta_shapes[layout.normal.stop - layout.n_weights :] > 0
+    scales = np.where(is_correlation, np.tanh(theta[:, layout.logs]), np.exp(theta[:, layout.logs]))
     return np.hstack([theta[:, layout.linear], scales, theta[:, layout.weights] @ rows.T])
 
 

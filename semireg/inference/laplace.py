@@ -1,6 +1,7 @@
 """A regression's mode and curvature, with each learnt prior scale set by MacKay's evidence updates."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from semireg.inference.evidence import PRUNED, BlockPrior
 from semireg.inference.layout import Layout
 from semireg.inference.likelihood import Likelihood, QuadraticApproximation, RowLikelihood
 from semireg.inference.merging import likelihood_of
+from semireg.inference.multilevel.moments import Effects
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array
 
@@ -43,6 +45,11 @@ class Laplace:
     @property
     def layout(self) -> Layout:
         return self.regression.layout
+
+    @cached_property
+    def effects(self) -> Effects:
+        """The random effects at the mode."""
+        return self.likelihood.effects(self.mode)
 
     @property
     def free(self) -> Array:
@@ -113,7 +120,7 @@ def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace
 def _logdet_gradient(likelihood: Likelihood, point: Array, precision: Array) -> Array:
     """The gradient of ``-logdet(precision) / 2`` by the log scales, which is REML's correction.
 
-    Without it, a random intercept's SD is too small by what penalised weights have absorbed.
+    Without it, a random effect's SD is too small by what penalised weights have absorbed.
     """
     covariance, here = newton.inverse(precision), likelihood.expand_weights(point).information
     moved = point + _STEP * np.eye(len(point))[likelihood.layout.logs]

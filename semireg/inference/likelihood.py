@@ -1,7 +1,7 @@
 """A regression's log-likelihood and its derivatives, for many parameter vectors at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import NamedTuple, Self
@@ -12,6 +12,8 @@ lazy import torch
 from semireg.families.base import AuxSlopes, Family, LogLikelihood
 from semireg.families.response import Response
 from semireg.inference.layout import Layout
+from semireg.inference.multilevel.grouping import Grouping
+from semireg.inference.multilevel.moments import Effects
 from semireg.util.arrays import Array, Device, Rows, Tensor, chunks, like, namespace, to_numpy
 
 TILE = 2**15  # values worked on at a time, so that intermediate arrays stay in the processor's cache
@@ -35,16 +37,35 @@ class InformationTerms(NamedTuple):
     weights: Array
     units: Array
 
+    @classmethod
+    def joined(cls, each: Sequence[InformationTerms]) -> InformationTerms:
+        return cls(*map(np.concatenate, zip(*each, strict=True)))
+
+
+def curvature_terms(
+    designs: list[Array], columns: tuple[Rows, ...], width: int, curvature: Array
+) -> InformationTerms:
+    """Of rows, given each predictor's columns and their places, and (predictors, predictors, rows)."""
+    units = np.arange(curvature.shape[-1])
+    if len(designs) == 1:
+        return InformationTerms(designs[0], curvature[0, 0], units)
+    values, vectors = np.linalg.eigh(curvature.T)
+    rows = np.zeros((*values.shape, width))
+    for k, (own, design) in enumerate(zip(columns, designs, strict=True)):
+        rows[..., own] += vectors[:, k, :, None] * design[:, None]
+    return InformationTerms(rows.reshape(values.size, -1), values.ravel(), units.repeat(values.shape[1]))
+
 
 @dataclass(frozen=True)
 class Likelihood(ABC):
-    """A sum over independent units. ``theta`` is (draws, parameters), and ``point`` one row of it."""
+    """Of units, which are rows or groups. ``theta`` is (draws, parameters), and ``point`` one row of it."""
 
     family: Family
     layout: Layout
     response: Response
     design: Tensor
     offset: Tensor
+    predictor_columns: tuple[Rows, ...]
 
     @property
     @abstractmethod
@@ -61,19 +82,11 @@ class Likelihood(ABC):
         """The log-likelihood (draws,) and its gradient (draws, parameters)."""
 
     @abstractmethod
-    def unit_values(self, theta: Array) -> Array:
-        """Each unit's log-likelihood, (units, draws)."""
-
-    @abstractmethod
     def unit_scores(self, point: Array) -> Array:
         """Each unit's gradient, (units, parameters)."""
 
     @abstractmethod
     def information_terms(self, point: Array) -> InformationTerms: ...
-
-    @abstractmethod
-    def take(self, units: Array, factors: Array) -> Self:
-        """Some of the units, each counted ``factors`` times as often."""
 
     @abstractmethod
     def expand_weights(self, point: Array) -> QuadraticApproximation:
@@ -87,28 +100,44 @@ class Likelihood(ABC):
         layout = replace(self.layout, n_weights=design.shape[1])
         return replace(self, layout=layout, design=design, offset=offset)
 
-    def expand(self, point: Array) -> QuadraticApproximation:
-        value, gradient, by_weights = self.expand_weights(point)
-        weights, scales, size = self.layout.weights, self.layout.scales, self.layout.size
-        if len(by_weights) == size:
-            return QuadraticApproximation(value, gradient, by_weights)
-        information = np.zeros((size, size))
-        information[scales] = self._scale_information(point)
-        information[weights] = np.hstack([by_weights, information[scales, weights].T])
-        return QuadraticApproximation(value, gradient, (information + information.T) / 2)
+    @abstractmethod
+    def expand(self, point: Array) -> QuadraticApproximation: ...
 
-    def _scale_information(self, point: Array) -> Array:
-        """(scales, parameters). Central differences in those few spare each family its second derivatives."""
-        steps = _STEP * np.eye(len(point))[self.layout.scales]
-        ahead, behind = np.split(self.evaluate(point + np.vstack([steps, -steps]))[1], 2)
-        return (behind - ahead) / (2 * _STEP)
+    @property
+    def groupings(self) -> tuple[Grouping, ...]:
+        """On its own rows, which may have been merged and sorted."""
+        return ()
+
+    def effects(self, point: Array) -> Effects:
+        """The posterior of any random effects, given these parameters."""
+        return Effects(None)
+
+    def clustered(self, clusters: Array) -> Self:
+        """For the scores of whole clusters, which have a code for each unit."""
+        return self
+
+    @property
+    def shared(self) -> slice:
+        """The parameters on which no one unit has a score."""
+        return slice(0, 0)
 
 
 @dataclass(frozen=True)
-class RowLikelihood(Likelihood):
-    """Independent rows. The arrays may be torch tensors, to evaluate draws on a GPU."""
+class IndependentUnits(Likelihood):
+    """A sum over its units."""
 
-    predictor_columns: tuple[Rows, ...]
+    @abstractmethod
+    def unit_values(self, theta: Array) -> Array:
+        """Each unit's log-likelihood, (units, draws)."""
+
+    @abstractmethod
+    def take(self, units: Array, factors: Array) -> Self:
+        """Some of the units, each counted ``factors`` times as often."""
+
+
+@dataclass(frozen=True)
+class RowLikelihood(IndependentUnits):
+    """Independent rows. The arrays may be torch tensors, to evaluate draws on a GPU."""
 
     @property
     def size(self) -> int:
@@ -187,11 +216,28 @@ class RowLikelihood(Likelihood):
                 information[_cells(columns[k], columns[j])] += between.T
         return QuadraticApproximation(float(value), gradient, information)
 
+    def expand(self, point: Array) -> QuadraticApproximation:
+        value, gradient, by_weights = self.expand_weights(point)
+        weights, scales, size = self.layout.weights, self.layout.scales, self.layout.size
+        if len(by_weights) == size:
+            return QuadraticApproximation(value, gradient, by_weights)
+        information = np.zeros((size, size))
+        information[scales] = self._scale_information(point)
+        information[weights] = np.hstack([by_weights, information[scales, weights].T])
+        return QuadraticApproximation(value, gradient, (information + information.T) / 2)
+
+    def _differenced_information(self, point: Array) -> Array:
+        """Central differences in the few scales spare each family its second derivatives."""
+        steps = _STEP * np.eye(len(point))[self.layout.scales]
+        ahead, behind = np.split(self.evaluate(point + np.vstack([steps, -steps]))[1], 2)
+        return (behind - ahead) / (2 * _STEP)
+
     def _scale_information(self, point: Array) -> Array:
+        """(scales, parameters)"""
         result = np.zeros((self.layout.n_aux, len(point)))
         for tile in self._tiles(point[None]):
             if not isinstance(tile.found.by_aux, AuxSlopes):
-                return super()._scale_information(point)
+                return self._differenced_information(point)
             among, across = tile.found.by_aux.information(tile.weights[:, None], tile.designs)
             result[:, self.layout.aux] += among
             for own, values in zip(self.predictor_columns, across, strict=True):
@@ -199,19 +245,11 @@ class RowLikelihood(Likelihood):
         return result
 
     def information_terms(self, point: Array) -> InformationTerms:
-        units = np.arange(self.size)
-        if not self.family.multi_predictor:
-            eta = (self.design @ point[self.layout.weights] + self.offset)[:, None]
-            curvature = self.family.curvature(self.response.column(), eta, point[self.layout.aux, None])
-            return InformationTerms(self.design, curvature[:, 0] * self.response.weights, units)
         curvature = np.concatenate(
             [self._curvature(tile, point) for tile in self._tiles(point[None])], axis=2
         )
-        values, vectors = np.linalg.eigh(curvature.T)
-        rows = np.empty((*values.shape, self.layout.n_weights))
-        for k, own in enumerate(self.predictor_columns):
-            rows[..., own] = vectors[:, k, :, None] * self.design[:, None, own]
-        return InformationTerms(rows.reshape(values.size, -1), values.ravel(), units.repeat(values.shape[1]))
+        designs = [self.design[:, own] for own in self.predictor_columns]
+        return curvature_terms(designs, self.predictor_columns, self.layout.n_weights, curvature)
 
     def _curvature(self, tile: _Tile, point: Array) -> Array:
         """Weighted, as (predictors, predictors, rows)."""

@@ -1,10 +1,13 @@
 """Identical rows, computed once."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from semireg.inference.likelihood import Likelihood, RowLikelihood
-from semireg.inference.quadrature import GroupedLikelihood
+from semireg.inference.multilevel.crossed import CrossedLikelihood, for_quadrature
+from semireg.inference.multilevel.grouped import GroupedLikelihood
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array, Rows
 
@@ -34,27 +37,30 @@ def distinct(matrix: Array, *columns: Array) -> tuple[Array, Array] | None:
     return None
 
 
-def likelihood_of(regression: Regression, merge: bool = True) -> Likelihood:
-    family, layout, group = regression.family, regression.layout, regression.group
+def likelihood_of(regression: Regression, merge: bool = True, quadrature: bool = True) -> Likelihood:
+    """Without ``quadrature``, Laplace's method integrates out the largest grouping too."""
+    family, groupings = regression.family, regression.groupings
     response, design, offset = regression.response, regression.design, regression.offset
-    columns = [*response.arrays.values(), *np.atleast_2d(offset), *([] if group is None else [group])]
+    columns = [*response.arrays.values(), *np.atleast_2d(offset)]
+    columns += [column for own in groupings for column in (own.codes, *own.values.T)]
     rows: Rows = slice(None)
     if merge and (found := distinct(design, *columns)):
         rows, kind = found
         response = response[rows].weighted(np.bincount(kind, response.weights))
-    if group is None:
-        return RowLikelihood(
-            family, layout, response, design[rows], offset[..., rows], regression.predictor_columns
-        )
-    order = np.argsort(group[rows], kind="stable")
-    rows, count = np.arange(len(design))[rows][order], group.max() + 1
-    return GroupedLikelihood(
+    if groupings:
+        order = np.argsort(groupings[0].codes[rows], kind="stable")
+        rows, response = np.arange(len(design))[rows][order], response[order]
+    fields = (
         family,
-        layout,
-        response[order],
+        regression.layout,
+        response,
         design[rows],
-        offset[rows],
-        group[rows],
-        np.ones(count),
-        np.zeros(count),
+        offset[..., rows],
+        regression.predictor_columns,
     )
+    if not groupings:
+        return RowLikelihood(*fields)
+    groupings = tuple(replace(own, codes=own.codes[rows], values=own.values[rows]) for own in groupings)
+    first, others = for_quadrature(groupings, quadrature)
+    inner = GroupedLikelihood(*fields, first, np.ones(first.count), np.zeros((first.dimension, first.count)))
+    return CrossedLikelihood(*fields, inner, tuple(others), groupings[0].codes) if others else inner

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betaln
 
 from semireg.inference.regression import Regression
 from semireg.util.arrays import Array
 
 SCALE_PRIOR = 2.5  # the half-t scale of SDs, dispersions and cutpoint gaps, in effect scales
+# Where the estimate of a scale is zero its log has no mode. The penalty ``_BARRIER / scale`` gives it one.
+_BARRIER = 1e-7
 
 
 class LogDensity(NamedTuple):
@@ -34,20 +37,46 @@ def half_t_scales(regression: Regression) -> Array:
     return scales[regression.layout.scales]
 
 
+def correlation_prior(value: Array, shape: Array) -> LogDensity:
+    """A symmetric beta prior on (-1, 1), as the density of the inverse tanh."""
+    log_cosh, correlation = np.logaddexp(value, -value) - np.log(2), np.tanh(value)
+    return LogDensity(
+        -2 * shape * log_cosh - betaln(0.5, shape), -2 * shape * correlation, 2 * shape * (1 - correlation**2)
+    )
+
+
 def scale_prior(regression: Regression, logs: Array) -> LogDensity:
     """The prior of the parameters after the weights: half-t, times each to the power ``scale_powers``."""
     value, slope, curvature = half_t(logs, half_t_scales(regression))
-    powers = regression.scale_powers
-    return with_normal_aux(regression, logs, LogDensity(value + powers * logs, slope + powers, curvature))
+    powers, shapes = regression.scale_powers, regression.layout.beta_shapes
+    density = LogDensity(value + powers * logs, slope + powers, curvature)
+    if shapes.any():
+        density = _where(shapes > 0, correlation_prior(logs, shapes.clip(1)), density)
+    return _with_normal_aux(regression, logs, density)
 
 
-def with_normal_aux(regression: Regression, values: Array, density: LogDensity) -> LogDensity:
+def scale_barrier(regression: Regression, logs: Array, tilt: Array) -> LogDensity:
+    """In place of that prior where scales are estimated: ``tilt @ logs``, and a barrier at each end."""
+    wall = _BARRIER * regression.effect_scale * np.exp(-logs)
+    density, shapes = LogDensity(-wall, wall, wall), regression.layout.beta_shapes
+    if shapes.any():
+        values = logs * (shapes > 0)
+        wall = _BARRIER * np.cosh(values)
+        density = _where(shapes > 0, LogDensity(-wall, -wall * np.tanh(values), wall), density)
+    density = density._replace(value=density.value + tilt * logs, slope=density.slope + tilt)
+    return _with_normal_aux(regression, logs, density)
+
+
+def _with_normal_aux(regression: Regression, values: Array, density: LogDensity) -> LogDensity:
     """``density``, of the parameters after the weights, but standard normal for the family's own weights."""
     if not regression.family.normal_aux:
         return density
-    is_weight = np.arange(values.shape[-1]) < regression.layout.n_aux
-    normal = -(values**2 + np.log(2 * np.pi)) / 2, -values, 1.0
-    return LogDensity(*(np.where(is_weight, *pair) for pair in zip(normal, density, strict=True)))
+    normal = LogDensity(-(values**2 + np.log(2 * np.pi)) / 2, -values, np.ones(1))
+    return _where(np.arange(values.shape[-1]) < regression.layout.n_aux, normal, density)
+
+
+def _where(chosen: Array, first: LogDensity, second: LogDensity) -> LogDensity:
+    return LogDensity(*(np.where(chosen, *pair) for pair in zip(first, second, strict=True)))
 
 
 def weight_prior(regression: Regression, sds: Array) -> tuple[Array, Array]:

@@ -10,19 +10,20 @@ from semireg.families.base import Family
 from semireg.families.one_predictor import OnePredictor, with_predictors
 from semireg.families.response import Response
 from semireg.inference.layout import Layout
+from semireg.inference.multilevel.grouping import Grouping
 from semireg.util.arrays import Array, Rows, spans
 from semireg.util.records import Record, require
 
 MAX_COLUMNS = 2_000
+_FIRST_SD = 0.7  # of a random effect, in effect scales
 
 
 class Block(Record, tag="block"):
     """Columns whose weights are independent N(0, sd^2), and which add to one of the family's predictors.
 
     A fixed block has ``sd = scale``. A learnt block's ``sd`` is a parameter with a half-t prior of
-    that scale; where it is estimated, it stays above ``floor``. The weights of a block that ``is_grouping``
-    are random intercepts. Where rows are clustered, the noise in the weights is ``design_effect`` times what
-    the likelihood says, and a learnt SD allows for that.
+    that scale; where it is estimated, it stays above ``floor``. Where rows are clustered, the noise in the
+    weights is ``design_effect`` times what the likelihood says, and a learnt SD allows for that.
     """
 
     name: str
@@ -31,7 +32,6 @@ class Block(Record, tag="block"):
     learnt: bool = False
     floor: float = 0.0
     predictor: int = 0
-    is_grouping: bool = False
     design_effect: float = 1.0
 
     def validate(self) -> None:
@@ -53,11 +53,11 @@ def link_scale(family: Family, members: Array, values: Array, weights: Array) ->
 
 @dataclass(frozen=True)
 class Regression:
-    """``response ~ family(offset + design @ w + intercept[group])``; ``layout`` orders its parameters.
+    """``response ~ family(offset + design @ w + random effects)``; ``layout`` orders its parameters.
 
     The blocks cover the columns in order. With several linear predictors, each sums the columns of its own
-    blocks, and ``offset`` has a row for each. The intercepts of ``group`` are integrated out, which needs a
-    family with one predictor; as a block of indicator columns they suit any.
+    blocks, and ``offset`` has a row for each. The effects of the ``groupings``, the largest first, are no
+    parameters: the likelihood integrates them out.
 
     For the leading, linear, columns the blocks give the prior of ``prior_map @ w - prior_mean``. That lets a
     prior be stated in the user's units. The prior of the family's log parameters is multiplied by
@@ -73,7 +73,7 @@ class Regression:
     prior_mean: Array
     start: Array  # linear weights that fit a constant
     effect_scale: float
-    group: Array | None = None
+    groupings: tuple[Grouping, ...] = ()
     aux_tilt: Array | float = 0.0
 
     @classmethod
@@ -87,21 +87,28 @@ class Regression:
     def width(self) -> int:
         return self.design.shape[1]
 
+    @property
+    def group(self) -> Array | None:
+        """Each row's group in the largest grouping."""
+        return self.groupings[0].codes if self.groupings else None
+
     @cached_property
     def layout(self) -> Layout:
         return Layout(
             len(self.prior_mean),
             self.width,
             self.family.n_aux,
-            self.group is not None,
+            tuple(own.covariance for own in self.groupings),
             self.family.normal_aux,
         )
 
     @cached_property
     def scales_start(self) -> Array:
         """Rough values of the parameters after the weights."""
-        start = self.family.aux_start(self.response, self.offset)
-        return start if self.group is None else np.append(start, np.log(self.effect_scale))
+        layout, start = self.layout, np.zeros(self.layout.size)
+        start[layout.aux] = self.family.aux_start(self.response, self.offset)
+        start[layout.log_sds] = np.log(_FIRST_SD * self.effect_scale)
+        return start[layout.scales]
 
     @cached_property
     def scale_powers(self) -> Array:
@@ -130,7 +137,7 @@ class Regression:
         return membership(self.family, self.blocks)
 
     def link(self, parameters: Array) -> Array:
-        """Each row's link scale, shaped as ``offset``, without an intercept that is integrated out."""
+        """Each row's link scale, shaped as ``offset``, without the random effects."""
         return self.offset + link_scale(self.family, self.membership, self.design, parameters[: self.width])
 
     def one_predictor(self, k: int, mode: Array) -> Regression:
@@ -158,7 +165,7 @@ class Regression:
             response=self.response[rows],
             design=self.design[rows],
             offset=self.offset[..., rows],
-            group=None if self.group is None else np.unique(self.group[rows], return_inverse=True)[1],
+            groupings=tuple(own.take(rows) for own in self.groupings),
         )
 
     def extend(self, values: Array, offset: Array | float, blocks: tuple[Block, ...]) -> Regression:

@@ -43,7 +43,7 @@ def robust(
 ) -> Posterior:
     """The posterior with the jackknife's covariance, and with t intervals for the ``contrasts`` of weights.
 
-    ``clusters`` has a code for each row, and does not split a random intercept's group. With None, each
+    ``clusters`` has a code for each row, and does not split a group of the largest grouping. With None, each
     independent unit is a cluster: a row, or such a group. ``dispersion`` is that of overdispersed counts.
     With ``copies``, each unit is that many independent ones, and the covariance is the plain sandwich.
     """
@@ -52,7 +52,8 @@ def robust(
     by_row = regression.group if clusters is None else clusters
     if clusters is not None and regression.group is not None:
         clusters = clusters[np.unique(regression.group, return_index=True)[1]]
-    scores = likelihood.unit_scores(laplace.mode) @ root
+        likelihood = likelihood.clustered(clusters)
+    scores, shared = likelihood.unit_scores(laplace.mode) @ root, likelihood.shared
     counts = np.ones(len(scores)) if copies is None else copies
     scores -= np.outer(counts, np.ones(len(scores)) @ scores / counts.sum())
     values, weights, units = likelihood.information_terms(laplace.mode)
@@ -70,6 +71,7 @@ def robust(
         meat, count = (moves.T / copies) @ moves, int(copies.sum())
     meat[:width, :width] += np.eye(width) - information.total  # the prior's part
     meat += root[laplace.layout.normal].T @ root[laplace.layout.normal]
+    meat += root[shared].T @ laplace.precision[shared, shared] @ root[shared]
 
     # A penalty that was stiffened by its design effect leaves as much more room for smoothing bias.
     stiffened = [(b.design_effect - 1) / sd**2 for b, sd in zip(regression.blocks, laplace.sds, strict=True)]
@@ -210,7 +212,7 @@ def _unseen_spread(
     scarcity = (information.squares / laplace.regression.effect_scale**2 - _SCARCE).clip(0, 1)
     if not scarcity.any():
         return 0.0
-    # A random intercept adds terms of negative weight, which are no rows.
+    # Random effects add terms of negative weight, which are no rows.
     is_row = information.weights > 0
     by_unit = np.bincount(units, scarcity * is_row) / np.bincount(units, is_row).clip(1)
     scores = likelihood.unit_scores(laplace.mode)[:, : len(root)] @ root

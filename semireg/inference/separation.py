@@ -38,7 +38,7 @@ def runaway_direction(laplace: Laplace) -> Array | None:
             replace(block, scale=np.inf, learnt=False) for block, span in blocks if span.stop <= size
         ),
         prior_map=np.eye(size),
-        group=None,
+        groupings=(),
     )
     found = approximate(flat)
     # At a true maximum Newton's steps vanish. Towards infinity each still moves some rows by about 1.

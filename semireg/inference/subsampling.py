@@ -5,12 +5,13 @@ the exact quadratic expansion of all rows at the mode, and estimates only the re
 that favours the rows where it is large.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from semireg.inference.laplace import Laplace
-from semireg.inference.likelihood import Likelihood, QuadraticApproximation, RowLikelihood
+from semireg.inference.likelihood import IndependentUnits, Likelihood, QuadraticApproximation, RowLikelihood
 from semireg.inference.sampling import covariance_root
 from semireg.util.arrays import Array, Device
 
@@ -44,13 +45,7 @@ class SubsampledLikelihood:
         )
 
     def _quadratic(self, theta: Array) -> tuple[Array, Array]:
-        shift = theta - self.mode
-        slope, outward = shift @ self.rest.information, shift @ self.information
-        value = self.rest.value + ((self.rest.gradient - slope / 2) * shift).sum(1)
-        # Far out the sample flattens while the quadratic may rise. A penalty keeps optimisers within reach.
-        distance = np.sqrt((outward * shift).sum(1).clip(1))
-        beyond = (distance - np.sqrt(len(self.mode)) - TRUSTED).clip(0)
-        return value - beyond**2, self.rest.gradient - slope - (2 * beyond / distance)[:, None] * outward
+        return rest_at(self.rest, self.information, theta - self.mode)
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         (value, gradient), (more, more_gradient) = self.sample.evaluate(theta), self._quadratic(theta)
@@ -60,38 +55,56 @@ class SubsampledLikelihood:
         return self.sample.values(theta) + self._quadratic(theta)[0]
 
 
+def rest_at(rest: QuadraticApproximation, information: Array, shift: Array) -> tuple[Array, Array]:
+    """The value and gradient of what a sample lacks, so far from the mode. ``information`` is the whole's."""
+    slope, outward = shift @ rest.information, shift @ information
+    value = rest.value + ((rest.gradient - slope / 2) * shift).sum(1)
+    # Far out the sample flattens while the quadratic may rise. A penalty keeps optimisers within reach.
+    distance = np.sqrt((outward * shift).sum(1).clip(1))
+    beyond = (distance - np.sqrt(len(information)) - TRUSTED).clip(0)
+    return value - beyond**2, rest.gradient - slope - (2 * beyond / distance)[:, None] * outward
+
+
 def subsample(laplace: Laplace, rng: np.random.Generator) -> SubsampledLikelihood:
     whole, mode = laplace.likelihood, laplace.mode
-    if whole.size < 4 * FEWEST:
+    if whole.size < 4 * FEWEST or not isinstance(whole, IndependentUnits):
         return SubsampledLikelihood.exact(laplace)
-    size = _remainders(laplace, rng)
-    order = np.argsort(size)
-    chance = _chances(size[order])
-    if chance.sum() > _LARGEST_SHARE * whole.size:
+    moves = rng.standard_normal((PROBES, len(mode))) @ covariance_root(laplace.covariance).T
+    chosen = choose_units(remainders(lambda shifts: whole.unit_values(mode + shifts), moves), FEWEST, rng)
+    if chosen is None:
         return SubsampledLikelihood.exact(laplace)
-    # Systematic sampling in order of size gives the same sample whatever the order of the rows.
-    picked = np.diff(np.floor(np.cumsum(chance) + rng.uniform()), prepend=0) > 0
-    sample = whole.take(order[picked], 1 / chance[picked])
+    sample = whole.take(*chosen)
     rest = (total - part for total, part in zip(laplace.fit, sample.expand(mode), strict=True))  # type: ignore[operator]
     return SubsampledLikelihood(sample, mode, QuadraticApproximation(*rest), laplace.fit.information)
 
 
-def _remainders(laplace: Laplace, rng: np.random.Generator) -> Array:
-    """The size of each unit's cubic term, by third differences along a few typical displacements."""
-    root, squares = covariance_root(laplace.covariance), 0.0
-    for shift in rng.standard_normal((PROBES, len(root))) @ root.T:
-        values = laplace.likelihood.unit_values(laplace.mode + np.outer([1, -1, 0.5, -0.5], shift))
+def remainders(unit_values: Callable[[Array], Array], moves: Array) -> Array:
+    """The size of each unit's cubic term, by third differences along a few typical ``moves``."""
+    squares = 0.0
+    for move in moves:
+        values = unit_values(np.outer([1, -1, 0.5, -0.5], move))
         squares = squares + (values @ np.array([1, -1, -2, 2]) / 1.5) ** 2
-    size = np.sqrt(squares / PROBES)
+    size = np.sqrt(squares / len(moves))
     return size + _EVEN_SHARE * size.mean() + 1e-300
 
 
-def _chances(size: Array) -> Array:
+def choose_units(size: Array, fewest: int, rng: np.random.Generator) -> tuple[Array, Array] | None:
+    """A sample by the ``size`` of the remainders, and how often each counts. None if it saves too little."""
+    order = np.argsort(size)
+    chance = _chances(size[order], fewest)
+    if chance.sum() > _LARGEST_SHARE * len(size):
+        return None
+    # Systematic sampling in order of size gives the same sample whatever the order of the rows.
+    picked = np.diff(np.floor(np.cumsum(chance) + rng.uniform()), prepend=0) > 0
+    return order[picked], 1 / chance[picked]
+
+
+def _chances(size: Array, fewest: int) -> Array:
     """Inclusion probabilities in proportion to the ascending ``size``, as low as the error allows."""
     total, squares = np.cumsum(size), np.cumsum(size**2)
     # With size[k] as the cap above which units are always kept, the variance is as follows.
     allowed = np.count_nonzero(size * total - squares <= ERROR**2)
     cap = (ERROR**2 + squares[allowed - 1]) / total[allowed - 1]
-    while (chance := np.minimum(size / cap, 1.0)).sum() < FEWEST:
-        cap *= 0.9 * chance.sum() / FEWEST
+    while (chance := np.minimum(size / cap, 1.0)).sum() < fewest:
+        cap *= 0.9 * chance.sum() / fewest
     return chance

@@ -13,6 +13,8 @@ import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace
+from semireg.inference.multilevel.funnel import Funnel
+from semireg.inference.multilevel.stand_in import StandIn
 from semireg.inference.priors import half_t, scale_prior, weight_prior, weight_prior_constant
 from semireg.inference.sampling import covariance_root
 from semireg.inference.subsampling import SubsampledLikelihood
@@ -22,13 +24,18 @@ _PRECISION_A_WEIGHT = 1.5  # roughly what each effective parameter adds to the p
 
 
 class _Unpacked(NamedTuple):
-    """The values in the equations of ``Coordinates``; ``v`` is ``shrunk_root @ shrunk``."""
+    """The values in the equations of ``Coordinates``; ``v`` is ``shrunk_root @ shrunk``.
+
+    ``straight`` is ``theta`` before the funnel, whose Jacobian has this ``log_volume``.
+    """
 
     theta: Array
     tau: Array
     r: Array
     s: Array
     v: Array
+    straight: Array
+    log_volume: Array | float
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Coordinates:
     ``tau = log_sd + log_sd_spread * scales``
     ``r = precision_mean * s**2 + s * (shrunk_root @ shrunk)``
     ``s = (data_precision + exp(-2 tau[owner]))**-0.5``
-    ``theta = origin + free_map @ free + shrunk_map @ r``
+    ``theta = funnel(origin + free_map @ free + shrunk_map @ r)``
     """
 
     origin: Array
@@ -52,10 +59,15 @@ class Coordinates:
     log_sd_spread: Array
     log_sd_scale: Array
     log_volume: float
+    funnel: Funnel
 
     @property
     def size(self) -> int:
         return len(self.origin) + len(self.log_sd)
+
+    @property
+    def is_linear(self) -> bool:
+        return not (len(self.log_sd) or len(self.funnel.places))
 
     def parameters(self, u: Array) -> tuple[Array, Array]:
         """``theta`` and ``tau`` at the points ``u``, (draws, size)."""
@@ -68,7 +80,9 @@ class Coordinates:
         s = (self.data_precision + np.exp(-2 * tau[:, self.owner])) ** -0.5
         v = shrunk @ self.shrunk_root.T
         r = s * (self.precision_mean * s + v)
-        return _Unpacked(self.origin + free @ self.free_map.T + r @ self.shrunk_map.T, tau, r, s, v)
+        straight = self.origin + free @ self.free_map.T + r @ self.shrunk_map.T
+        theta, log_volume = self.funnel.apply(straight, free)
+        return _Unpacked(theta, tau, r, s, v, straight, log_volume)
 
 
 def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
@@ -110,13 +124,18 @@ def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
         spread,
         np.array([regression.blocks[i].scale for i in learnt]),
         np.linalg.slogdet(free_map[free])[1] + np.linalg.slogdet(shrunk_root)[1] + np.log(spread).sum(),
+        Funnel.of(laplace, free, free_map)
+        if regression.groupings and not meanfield
+        else Funnel.none(*free_map.shape),
     )
 
 
 class Target:
     """The log joint density of data and parameters, as a function of ``Coordinates``."""
 
-    def __init__(self, laplace: Laplace, likelihood: SubsampledLikelihood, space: Coordinates) -> None:
+    def __init__(
+        self, laplace: Laplace, likelihood: SubsampledLikelihood | StandIn, space: Coordinates
+    ) -> None:
         regression = self.regression = laplace.regression
         self.likelihood, self.space, self.layout = likelihood, space, regression.layout
         fixed = np.array([np.inf if block.learnt else block.scale for block in regression.blocks])
@@ -132,7 +151,7 @@ class Target:
     def evaluate(self, u: Array) -> tuple[Array, Array]:
         """The log density (draws,) and its gradient (draws, coordinates)."""
         space, layout = self.space, self.layout
-        theta, tau, r, s, v = space.unpack(u)
+        theta, tau, r, s, v, straight, log_volume = space.unpack(u)
         value, by_theta = self.likelihood.evaluate(theta)
         error = theta[:, layout.weights] @ self.root.T - self.target
         by_aux, by_tau = (
@@ -140,6 +159,7 @@ class Target:
             half_t(tau, space.log_sd_scale).slope,
         )
         by_theta = by_theta + np.hstack([-error @ self.root, by_aux])
+        by_theta, by_free = space.funnel.pull_back(straight, u[:, : space.free_map.shape[1]], by_theta)
         alpha = np.exp(-2 * tau[:, space.owner])
         by_r = by_theta @ space.shrunk_map - alpha * r
         log_s_by_tau = alpha * s**2
@@ -147,13 +167,17 @@ class Target:
             log_s_by_tau * (1 + by_r * s * (2 * space.precision_mean * s + v)) + alpha * r**2 - 1
         ) @ self._blocks
         gradient = np.hstack(
-            [by_theta @ space.free_map, (by_r * s) @ space.shrunk_root, by_tau * space.log_sd_spread]
+            [
+                by_theta @ space.free_map + by_free,
+                (by_r * s) @ space.shrunk_root,
+                by_tau * space.log_sd_spread,
+            ]
         )
-        return value + self._log_prior(theta, tau, r, s), gradient
+        return value + log_volume + self._log_prior(theta, tau, r, s), gradient
 
     def values(self, u: Array) -> Array:
-        theta, tau, r, s, _ = self.space.unpack(u)
-        return self.likelihood.values(theta) + self._log_prior(theta, tau, r, s)
+        theta, tau, r, s, _, _, log_volume = self.space.unpack(u)
+        return self.likelihood.values(theta) + log_volume + self._log_prior(theta, tau, r, s)
 
     def _log_prior(self, theta: Array, tau: Array, r: Array, s: Array) -> Array:
         error = theta[:, self.layout.weights] @ self.root.T - self.target

@@ -52,7 +52,7 @@ def find_allowance(terms: Sequence[Term], laplace: Laplace, bayesian: bool) -> A
     images = [term for term in terms if isinstance(term.bare, CNN) and term.blocks]
     if not images:
         return None
-    regression, width = laplace.regression, sum(term.width for term in terms)
+    regression = laplace.regression
     is_image = np.zeros(regression.width, bool)
     for term, span in zip(terms, spans(term.width for term in terms), strict=True):
         is_image[span] = term in images
@@ -75,11 +75,8 @@ def find_allowance(terms: Sequence[Term], laplace: Laplace, bayesian: bool) -> A
     removed[others] = np.linalg.solve(
         (information + prior)[:, others], information[:, own] @ laplace.mode[own]
     )
-    removed[width:] = 0  # the intercepts of single groups
     unread = max(term.bare.unread for term in images if isinstance(term.bare, CNN))
-    return Allowance(
-        unread, RELATIVE_SD * unread, _centred(removed, regression)[:width], without_image[:width]
-    )
+    return Allowance(unread, RELATIVE_SD * unread, _centred(removed, regression), without_image)
 
 
 def _centred(weights: Array, regression: Regression) -> Array:

@@ -71,7 +71,7 @@ class Shifts(NamedTuple):
 
 @dataclass(frozen=True)
 class CrossFitting:
-    """A fitted regression. Its last ``indicators`` columns belong to random intercepts.
+    """A fitted regression.
 
     ``groups`` codes the rows that stay in one fold. ``digests`` decide the folds, so that the rows' order
     does not. A row with ``copies`` is that many observations, of which only one is left out at a time.
@@ -81,7 +81,6 @@ class CrossFitting:
     mode: Array
     precision: Array
     bayesian: bool
-    indicators: int
     networks: tuple[Network, ...]
     groups: Array | None
     digests: Array
@@ -89,7 +88,7 @@ class CrossFitting:
 
     @cached_property
     def shifts(self) -> Shifts:
-        fold, fitted = self._folds(), self._link(self.regression, self.mode)
+        fold, fitted = self._folds(), self.regression.link(self.mode)
         information = row_information(self.regression, self.mode)
         values, refits = np.empty(fitted.shape), []
         for held in (fold == number for number in range(fold.max() + 1)):
@@ -116,15 +115,16 @@ class CrossFitting:
     def _without(self, held: Array) -> Array:
         """Every row's link scale under the fit to the rows that are not ``held``."""
         regression = self.regression
-        if not self.networks and not any(block.learnt for block in regression.blocks):
-            return self._link(regression, self._newton_step(held))
+        is_crossed = len(regression.groupings) > 1  # then no fold's likelihood is a part of the whole
+        if not (self.networks or is_crossed or any(block.learnt for block in regression.blocks)):
+            return regression.link(self._newton_step(held))
         for network in reversed(self.networks):  # the last first, so that the others' columns stay in place
             regression = network.retrained(regression, ~held)
         # Under a flat prior, a rare level whose rows are all held out would have an arbitrary coefficient.
         vague = _VAGUE * regression.effect_scale
         blocks = tuple(replace(b, scale=vague) if np.isinf(b.scale) else b for b in regression.blocks)
         others = replace(regression.take(~held), blocks=blocks)
-        return self._link(regression, approximate(others, self.bayesian).mode)
+        return regression.link(approximate(others, self.bayesian).mode)
 
     def _newton_step(self, held: Array) -> Array:
         weights = self.regression.layout.weights
@@ -136,13 +136,6 @@ class CrossFitting:
         known = shares > _UNDETERMINED
         directions = directions[:, known]
         return self.mode[weights] - directions @ (fold.gradient[weights] @ directions / shares[known])
-
-    def _link(self, regression: Regression, parameters: Array) -> Array:
-        """For a member of a new group."""
-        return regression.link(
-            parameters[: regression.width]
-            * (np.arange(regression.width) < regression.width - self.indicators)
-        )
 
 
 def instability(links: Array) -> float:

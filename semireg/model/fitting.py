@@ -14,6 +14,7 @@ from semireg.inference.dependence import allow_for_dependence
 from semireg.inference.design_effect import tuned
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
+from semireg.inference.multilevel.effect_draws import effect_draws
 from semireg.inference.pooling import pooled_solution
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Regression
@@ -30,6 +31,7 @@ from semireg.terms.base import FitContext, Learner, Stage
 from semireg.terms.group_effects import GroupEffects
 from semireg.terms.linear import Linear
 from semireg.terms.linear_prior import describe_priors, linear_columns
+from semireg.terms.random_effects import RandomLearner
 from semireg.util.arrays import spans
 from semireg.util.notices import Notice
 
@@ -54,10 +56,11 @@ def fit_model(
         if method.default_prior is DefaultPrior.WEAK and problem.family.adapts_prior:
             laplace = adapt_prior(laplace, linear_columns(each, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
-    working = None if problem.intercepts.terms else problem.clusters
+    working = None if problem.random.terms else problem.clusters
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
-        # Smooths and networks learn beside a real or working random intercept, so as not to take its part.
-        grouped = replace(context.regression, group=problem.intercepts.integrated)
+        # Smooths and networks learn beside real or working random effects, so as not to take their part.
+        largest = () if problem.family.multi_predictor else problem.random.groupings(sample.table)[:1]
+        grouped = replace(context.regression, groupings=largest)
         context = _learn(later, replace(context, regression=grouped), steps)
         with _blas_threads(context.regression):
             laplace = tuned(context.regression, working, method.samples_scales)
@@ -65,8 +68,9 @@ def fit_model(
         completed = sample.table
         if problem.imputation and sample.table.gaps:
             solutions, gammas = [], []
-            for completed, regression in problem.imputation.regressions(context, imputations):  # noqa: B007
-                laplace = tuned(regression, working, method.samples_scales)
+            for completed, regression in problem.imputation.regressions(context, imputations):
+                grouped = replace(regression, groupings=problem.random.groupings(completed))
+                laplace = tuned(grouped, working, method.samples_scales)
                 solutions.append(_solve(laplace, problem, method, run))
                 gammas.append(laplace.gamma)
             solution, laplace = (
@@ -75,7 +79,8 @@ def fit_model(
             )
         else:
             solution = _solve(laplace, problem, method, run)
-        posterior, group_effects = problem.intercepts.split(solution.posterior, laplace)
+        posterior = solution.posterior
+        group_effects = _group_effects(problem.random, laplace, posterior, method, run)
 
     terms, columns = zip(
         *sorted(context.learnt, key=lambda item: not isinstance(item.term.bare, Linear)), strict=True
@@ -172,17 +177,30 @@ def _title(method: Method, solution: Solution) -> str:
     return f"{method.title}; REML {parts}"
 
 
+def _group_effects(
+    random: RandomLearner, laplace: Laplace, posterior: Posterior, method: Method, run: Run
+) -> GroupEffects | None:
+    if not random.terms:
+        return None
+    found = effect_draws(laplace.likelihood, posterior, method.samples_scales, run.seed)
+    dimensions = tuple(own.dimension for own in laplace.layout.covariances)
+    return GroupEffects.of(tuple(levels.names for levels in random.levels), dimensions, found)
+
+
 def _group_average(
     model: Model, posterior: Posterior, effects: GroupEffects, rows: TrainingRows, method: Method
 ) -> GroupAverage:
     assert rows.group_codes is not None
-    point = posterior.mean[None]
-    sds = model.group_sds(point, posterior.typical_block_sds)[:, 0]
-    average = GroupAverage(
-        effects.spreads() if method.samples_scales else sds, np.zeros(len(sds)), np.log(sds)
+    point, ratios, layout = posterior.mean, np.ones(len(model.groupings)), model.layout
+    if method.samples_scales:
+        each = zip(layout.covariances, layout.covariance_spans, strict=True)
+        ratios = effects.spreads() / [(own.factor(point[span]) ** 2).sum() for own, span in each]
+    average = GroupAverage(ratios, np.zeros(len(ratios)), point)
+    variances = average.variances(model.random_part, point[None], rows.design.random)[:, 0, :, 0]
+    eta = rows.design.offset + rows.design.values @ point[layout.weights]
+    return average.matched(
+        model.family, rows.response, eta, model.aux(point[None]), variances, rows.group_codes
     )
-    eta = rows.design.offset + rows.design.values @ posterior.mean[model.layout.weights]
-    return average.matched(model.family, rows.response, eta, model.aux(point), rows.group_codes)
 
 
 def _not_normal(model: Model) -> Notice:

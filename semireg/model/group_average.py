@@ -1,4 +1,4 @@
-"""How a prediction for a new group averages over its random intercept.
+"""How a prediction for a new group averages over its random effects.
 
 On a curved link the average depends on the intercepts' SD: for counts it is ``exp(eta + sd^2 / 2)``. That
 goes wrong in two ways. With few groups the SD's posterior has so long a tail that this has no mean. And
@@ -12,50 +12,59 @@ import numpy as np
 
 from semireg.families import Family
 from semireg.families.response import Response
+from semireg.inference.multilevel.effect_draws import FEW_GROUPS
+from semireg.model.random_part import RandomPart
 from semireg.util.arrays import Array
 from semireg.util.records import Record, has_shape, require
 
-FEW_GROUPS = 30  # with fewer, the posterior of their mean is too heavy in its tails to average a link over
 # How far the mean prediction may be from the observed mean, as a log ratio, with few groups and with many.
 _OFF_WITH_FEW, _OFF_WITH_MANY = 0.02, 0.1
 _GROSSLY_OFF, _STANDARD_ERRORS = np.log(1.5), 1.5  # past both, the intercepts are not normal
 _MOST_ROWS = 2_000  # that stand for all
+_TINY = 1e-200  # the variance on a row where every column of a grouping is zero
 _HALVINGS, _LONGEST_SHIFT = 30, 200.0
 
 
 class GroupAverage(Record, tag="group_average"):
-    """Each array has an entry for each grouping.
+    """``ratios`` and ``shifts`` have an entry for each grouping.
 
-    A prediction averages over normal intercepts with these ``sds`` and ``shifts`` as their means. In its
-    interval, their variance moves in proportion as the log SD leaves ``log_sds``, unless they are not
-    ``normal``.
+    A prediction averages over normal effects with those ``shifts`` as their means, and ``ratios`` times the
+    variance that they have at the parameters ``centre``. In its interval, their variance moves in proportion
+    as its log leaves that centre, unless they are not ``normal``.
     """
 
-    sds: Array
+    ratios: Array
     shifts: Array
-    log_sds: Array
+    centre: Array
     normal: bool = True
 
     def validate(self) -> None:
-        require(all(has_shape(a, len(self.sds)) for a in (self.sds, self.shifts, self.log_sds)), "groups")
+        require(all(has_shape(a, len(self.ratios)) for a in (self.ratios, self.shifts)), "groups")
+        require(has_shape(self.centre, len(self.centre)), "groups")
 
-    def variances(self, sds: Array) -> Array:
-        """The variances to average over, for draws of the SDs: (groupings, draws). It is the delta method."""
-        moves = 2 * (np.log(sds) - self.log_sds[:, None]) * self.normal
-        return self.sds[:, None] ** 2 * (1 + moves).clip(0)
+    def variances(self, part: RandomPart, parameters: Array, random: Array | None) -> Array:
+        """Those to average over, shaped as ``part.variances``. It is the delta method."""
+        central, drawn = (part.variances(own, random) + _TINY for own in (self.centre[None], parameters))
+        return (
+            self.ratios[:, None, None, None] * central * (1 + np.log(drawn / central) * self.normal).clip(0)
+        )
 
     def matched(
-        self, family: Family, response: Response, eta: Array, aux: Array, codes: Array
+        self, family: Family, response: Response, eta: Array, aux: Array, variances: Array, codes: Array
     ) -> GroupAverage:
         """Shifted to give the observed mean on the training rows, if it is clearly off.
 
-        ``eta`` is their link scale without intercepts, and ``codes`` their groups, (rows, groupings).
+        ``eta`` is their link scale without the effects, whose ``variances`` are (groupings, rows or 1).
+        ``codes`` are their groups, (rows, groupings).
         """
-        counts, spread = codes.max(0) + 1, np.array([np.linalg.norm(self.sds)])
-        # Each of these rows stands for a run of neighbours on the link scale.
-        order = np.argsort(eta)
+        counts, total = codes.max(0) + 1, np.broadcast_to(variances.sum(0), eta.shape)
+        # Each of these rows stands for a run of neighbours.
+        order = np.argsort(eta + total / 2)
         starts = np.arange(0, len(eta), 1 + len(eta) // _MOST_ROWS)
-        points = np.add.reduceat(eta[order], starts) / np.diff(starts, append=len(eta))
+        points, squares = np.add.reduceat([eta[order], total[order]], starts, 1) / np.diff(
+            starts, append=len(eta)
+        )
+        spread = np.sqrt(squares)[:, None]
 
         def excess(shift: float, weights: Array) -> float:
             found = family.mean(points[:, None] + shift, aux, spread).reshape(-1, len(points))
@@ -74,6 +83,6 @@ class GroupAverage(Record, tag="group_average"):
             middle = (low + high) / 2
             low, high = (low, middle) if excess(middle, response.weights) > 0 else (middle, high)
         # Each grouping takes its share in the sampling variance of ``mean + sd^2 / 2``.
-        errors = (self.sds**2 + self.sds**4 / 2) / counts + 1e-12
+        errors = (variances.mean(1) + variances.mean(1) ** 2 / 2) / counts + 1e-12
         normal = abs(off) < max(_GROSSLY_OFF, _STANDARD_ERRORS * np.sqrt(errors.sum()))
         return replace(self, shifts=middle * errors / errors.sum(), normal=bool(normal))

@@ -19,21 +19,23 @@ from semireg.families.survival import TimeToEvent
 from semireg.formula.categories import refuse_overlooked_levels
 from semireg.formula.expression import Expression
 from semireg.inference.layout import Layout
+from semireg.inference.multilevel.effect_draws import FEW_GROUPS
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import MAX_COLUMNS, link_scale, membership
 from semireg.inference.sampling import normal_draws
 from semireg.model.allowance import Allowance
-from semireg.model.group_average import FEW_GROUPS, GroupAverage
+from semireg.model.group_average import GroupAverage
 from semireg.model.profile import TableProfile
+from semireg.model.random_part import RandomPart
 from semireg.terms.base import Columns, Term
-from semireg.terms.intercepts import RandomIntercept
 from semireg.terms.linear import Linear
+from semireg.terms.random_effects import RandomEffects
 from semireg.terms.routed import Routed
 from semireg.terms.strata import Strata
 from semireg.util.arrays import Array, Rows, chunks, spans
 from semireg.util.records import Record, require
 
-_POINTS = 64  # over which the random intercepts of several predictors are averaged
+_POINTS = 64  # over which the random effects of several predictors are averaged
 _INCOMPLETE_ROWS = 256  # completed at a time
 
 
@@ -45,6 +47,7 @@ class Design:
     ``members`` has, for each ensemble, each member's part of the link scale: (members, rows). With several
     linear predictors, those and the offset have an axis for them before the rows. An incomplete row has the
     mean of its completions, and ``unknown`` says how far each moves its link scale: (completions, rows).
+    ``random`` has the columns of the random effects, if there are slopes among them.
     """
 
     values: Array
@@ -54,6 +57,7 @@ class Design:
     members: tuple[Array, ...] = ()
     strata: Array | None = None
     unknown: Array | None = None
+    random: Array | None = None
 
     def __getitem__(self, rows: Rows) -> Design:
         return Design(
@@ -64,6 +68,7 @@ class Design:
             tuple(effects[..., rows] for effects in self.members),
             None if self.strata is None else self.strata[rows],
             None if self.unknown is None else self.unknown[..., rows],
+            None if self.random is None else self.random[rows],
         )
 
 
@@ -90,17 +95,21 @@ class Model(Record, tag="model"):
         require(self.membership.any(0).all() and (self.membership.sum(1) > 0).all(), "terms")
         predictors = len(self.membership) if self.family.multi_predictor else None
         for term in self.terms:
-            is_bare = isinstance(term, Strata | RandomIntercept)
+            is_bare = isinstance(term, Strata | RandomEffects)
             require(
                 is_bare or (len(term.loadings) if isinstance(term, Routed) else None) == predictors, "terms"
             )
-        require(all(0 <= grouping.predictor < len(self.membership) for grouping in self.groupings), "groups")
+        require(all(set(g.predictors) <= set(range(len(self.membership))) for g in self.groupings), "groups")
         if isinstance(self.family, TimeToEvent):
             require(self.family.n_strata == (len(self.strata.seen) if self.strata else 1), "strata")
         require(self.linear.intercept_absorbed_by == self.family.intercept_absorbed_by, "terms")
         require(self.layout.n_weights <= MAX_COLUMNS, "weights")
         require(not self.allowance or len(self.allowance.removed) == self.layout.n_weights, "allowances")
-        require(not self.group_average or len(self.group_average.sds) == len(self.groupings), "groups")
+        if average := self.group_average:
+            require(
+                (len(average.ratios), len(average.centre)) == (len(self.groupings), self.layout.size),
+                "groups",
+            )
         if self.imputer:
             require(all(kinds.get(r.name) in ("number", "level") for r in self.imputer.regressors), "columns")
             require(
@@ -150,8 +159,8 @@ class Model(Record, tag="model"):
         return self.family.describe(self.outcome.label)
 
     @cached_property
-    def groupings(self) -> tuple[RandomIntercept, ...]:
-        return tuple(term for term in self.terms if isinstance(term, RandomIntercept))
+    def groupings(self) -> tuple[RandomEffects, ...]:
+        return tuple(term for term in self.terms if isinstance(term, RandomEffects))
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -165,10 +174,9 @@ class Model(Record, tag="model"):
 
     @cached_property
     def layout(self) -> Layout:
-        """Its group SD is that of the largest grouping."""
         linear = sum(term.width for term in self.terms if isinstance(term.bare, Linear))
-        has_group_sd = any(grouping.is_largest for grouping in self.groupings)
-        return Layout(linear, self.spans[-1].stop, self.family.n_aux, has_group_sd, self.family.normal_aux)
+        covariances = tuple(grouping.covariance for grouping in self.groupings)
+        return Layout(linear, self.spans[-1].stop, self.family.n_aux, covariances, self.family.normal_aux)
 
     def placed_terms(self) -> Iterator[tuple[Term, slice]]:
         """Each term with its place among the weights."""
@@ -179,7 +187,7 @@ class Model(Record, tag="model"):
 
     def over_gaps(self, parts: list[Columns], table: Table, posterior: Posterior) -> Design:
         """As ``join``, with each incomplete row averaged over its completions."""
-        design = self.join(parts, posterior)
+        design = replace(self.join(parts, posterior), random=self.random_part.read(table))
         if self.imputer is None or not table.gaps:
             return design
         values, offset, variance = design.values.copy(), design.offset.copy(), design.disagreement**2
@@ -196,6 +204,8 @@ class Model(Record, tag="model"):
                     new = term.columns(completed)
                     moves[:, span] = new.values - old.values[each]
                     drift += new.offset - np.broadcast_to(old.offset, offset.shape)[..., each]
+            if design.random is not None and (random := self.random_part.read(completed)) is not None:
+                design.random[rows] = random.reshape(len(rows), COMPLETIONS, -1).mean(1)
             if self.allowance:
                 drift += self.link(moves, self.allowance.unread_weights)
             by_row = (*offset.shape[:-1], len(rows), COMPLETIONS)
@@ -250,23 +260,15 @@ class Model(Record, tag="model"):
         """The family's part of (draws, parameters), as (auxiliary, draws)."""
         return parameters[:, self.layout.aux].T
 
-    def group_sds(self, parameters: Array, block_sds: Array) -> Array:
-        """Each random intercept's SD, (groupings, draws). All but the largest are the last blocks'."""
-        crossed = block_sds[:, block_sds.shape[1] - len(self.groupings) + self.layout.has_group_sd :].T
-        first = np.exp(parameters[:, self.layout.group_sd].T)
-        return np.vstack([first, np.broadcast_to(crossed, (len(crossed), len(parameters)))])
-
     @cached_property
-    def group_loadings(self) -> Array:
-        """What each grouping's intercept is multiplied by in each predictor: (predictors, groupings)."""
-        rows = [[(g.predictor == k) / g.unit for g in self.groupings] for k in range(len(self.membership))]
-        return np.array(rows, float)
+    def random_part(self) -> RandomPart:
+        return RandomPart(self.groupings, self.layout, len(self.membership))
 
     def mean(
         self,
         eta: Array,
         parameters: Array,
-        block_sds: Array,
+        random: Array | None,
         new: Array | None = None,
         strata: Array | None = None,
     ) -> Array:
@@ -275,15 +277,18 @@ class Model(Record, tag="model"):
         family, aux = self.family.for_strata(strata), self.aux(parameters)
         if not new.any() or family.link.is_linear:
             return family.mean(eta, aux)
-        sds, average = self.group_sds(parameters, block_sds), self.group_average
-        if family.multi_predictor:
-            spreads = np.sqrt((self.group_loadings * new) ** 2 @ sds**2)[:, None]
-            points = normal_draws(_POINTS, len(spreads), 0)[..., None, None]
-            return sum(family.conditional_mean(eta + z * spreads, aux) for z in points) / np.array(_POINTS)
-        if average:
-            eta = eta + new @ average.shifts
-        variances = average.variances(sds) if average else sds**2
-        return family.mean(eta, aux, np.sqrt(new @ variances))
+        if average := self.group_average:
+            eta, variances = (
+                eta + new @ average.shifts,
+                average.variances(self.random_part, parameters, random),
+            )
+        else:
+            variances = self.random_part.variances(parameters, random)
+        spreads = np.sqrt(variances[new].sum(0))
+        if not family.multi_predictor:
+            return family.mean(eta, aux, spreads[0])
+        points = normal_draws(_POINTS, len(spreads), 0)[..., None, None]
+        return sum(family.conditional_mean(eta + z * spreads, aux) for z in points) / np.array(_POINTS)
 
     def predicts_at_centre(self, new: Array | bool = True) -> bool:
         """Whether a mean over draws would be ruled by their tails, so that the posterior's centre is used."""

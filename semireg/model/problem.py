@@ -17,14 +17,15 @@ from semireg.families.response import Response
 from semireg.formula.expression import Expression
 from semireg.formula.outcome import Compound
 from semireg.formula.parser import Formula
+from semireg.inference.multilevel.grouping import nested
 from semireg.inference.sandwich import eventful_clusters
 from semireg.model.imputation import Imputation
 from semireg.model.model import outcome_table
 from semireg.terms import TERMS, Learner
 from semireg.terms.disclosure import disclosures
 from semireg.terms.group_effects import group_levels
-from semireg.terms.intercepts import InterceptsLearner, nested
 from semireg.terms.linear_learner import LinearLearner
+from semireg.terms.random_effects import RandomLearner
 from semireg.terms.routed import RoutedLearner
 from semireg.terms.routed_linear import RoutedLinearLearner
 from semireg.terms.strata import Strata, StrataLearner
@@ -58,7 +59,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Problem:
-    """``learners`` are in the order in which they learn, and ``intercepts`` is the one for random intercepts.
+    """``learners`` are in the order in which they learn, and ``random`` is the one for random effects.
 
     ``clusters`` has each row's unit for robust intervals, by the column ``clustered_by``. ``copies`` are the
     rows' frequency weights.
@@ -70,7 +71,7 @@ class Problem:
     family: Family
     response: Response
     learners: tuple[Learner, ...]
-    intercepts: InterceptsLearner
+    random: RandomLearner
     clustered_by: str | None
     clusters: Array | None
     weighting: Weighting | None
@@ -80,7 +81,7 @@ class Problem:
     @property
     def split_groups(self) -> Array | None:
         """Codes of the rows that no split may separate."""
-        return self.intercepts.for_splits() if self.clusters is None else self.clusters
+        return self.random.for_splits() if self.clusters is None else self.clusters
 
     @property
     def cluster_count(self) -> int:
@@ -146,9 +147,9 @@ def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
     learners = _prepare_terms(formula, table, family)
     if family.multi_predictor:
         learners = _routed(learners, formula, table, family)
-    intercepts = next((one for one in learners if isinstance(one, InterceptsLearner)), InterceptsLearner())
+    random = next((one for one in learners if isinstance(one, RandomLearner)), RandomLearner())
     groups = reading.groups
-    clusters = None if groups is None else _clusters(table, groups, intercepts)
+    clusters = None if groups is None else _clusters(table, groups, random)
     return Problem(
         formula,
         sample,
@@ -156,7 +157,7 @@ def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
         family,
         response,
         learners,
-        intercepts,
+        random,
         groups,
         clusters,
         reading.weighting,
@@ -189,24 +190,24 @@ def _routed(main: tuple[Learner, ...], formula: Formula, table: Table, family: F
             found.append(RoutedLinearLearner(learner, parts.astype(float)))
         elif isinstance(learner, StrataLearner):
             found.append(learner)
-        elif not isinstance(learner, InterceptsLearner):
+        elif not isinstance(learner, RandomLearner):
             found.append(RoutedLearner(learner, parts.astype(float)))
-    if random := [(one, parts) for one, parts in each if isinstance(one, InterceptsLearner)]:
-        found.append(InterceptsLearner.routed(random, family))
+    if random := [(one, parts) for one, parts in each if isinstance(one, RandomLearner)]:
+        found.append(RandomLearner.routed(random, table, family))
     return tuple(sorted(found, key=lambda learner: learner.stage))
 
 
-def _clusters(table: Table, groups: str, intercepts: InterceptsLearner) -> Array:
-    clusters, integrated = group_levels(table, (groups,)).codes, intercepts.finest
+def _clusters(table: Table, groups: str, random: RandomLearner) -> Array:
+    clusters, finest = group_levels(table, (groups,)).codes, random.finest
     if clusters.max() == 0:
         raise SemiregError(
             f"groups={groups!r} has one value in the rows used. Name a column that tells patients apart."
         )
-    if integrated is None or nested(integrated, clusters):
+    if finest is None or nested(finest, clusters):
         return clusters
-    if nested(clusters, integrated):
-        return integrated
+    if nested(clusters, finest):
+        return finest
     raise SemiregError(
-        f"groups={groups!r} cuts across {intercepts.terms[0].label}, so neither gives "
+        f"groups={groups!r} cuts across {random.terms[0].label}, so neither gives "
         f"independent clusters. Write (1 | {groups}) in the formula instead."
     )

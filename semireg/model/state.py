@@ -13,7 +13,7 @@ from semireg.util.records import Record, has_shape, require
 
 
 class Details(Record, tag="details"):
-    """``gamma`` has an entry for each of the regression's ``blocks``: the terms', then any of indicators.
+    """``gamma`` has an entry for each of the regression's ``blocks``.
 
     ``samples_scales`` is the method's, and ``ard`` says whether it gave each input a precision of its own.
     ``disclosures`` say what the model reveals of single patients.
@@ -100,14 +100,13 @@ class FitState(Record, tag="fit"):
         require(len(posterior.mean) == model.layout.size, "weights")
         require(posterior.block_sds.shape[1] == len(blocks), "prior scales")
         sizes = [block.size for term in model.terms for block in term.blocks]
-        require([block.size for block in blocks[: len(sizes)]] == sizes, "blocks")
-        require(len(blocks) >= len(sizes) + len(model.groupings[1:]), "blocks")
+        require([block.size for block in blocks] == sizes, "blocks")
         if effects := self.group_effects:
             require(
                 [len(labels) for labels in effects.labels] == [g.count for g in model.groupings], "groups"
             )
-            require(effects.slope.shape[1] == model.layout.size + len(effects.crossed_mean), "groups")
-            require(len(effects.crossed_draws) == len(posterior.draws), "groups")
+            require(effects.dimensions == tuple(own.dimension for own in model.layout.covariances), "groups")
+            require(effects.slope.shape[1] == model.layout.size, "groups")
 
     def terms_with_gamma(self) -> Iterator[tuple[Term, Array]]:
         """Each term, with the effective number of parameters in each of its blocks."""

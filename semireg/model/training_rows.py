@@ -30,7 +30,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class TrainingRows:
-    """``group_codes`` are those of the random intercepts.
+    """``group_codes`` are those of the random effects.
 
     ``digests`` are of each row's tabular predictors, and ``image_digests`` has an array for each image term.
     ``memorised`` says that a network's readings are of rows that it trained on. ``table`` has no images.
@@ -62,14 +62,13 @@ class TrainingRows:
             laplace.mode,
             laplace.precision,
             context.method.samples_scales,
-            laplace.regression.width - design.values.shape[1],
             networks,
             context.groups,
             row_digests([digests, *images], table.size) if images else digests,
             problem.copies,
         )
         memorised = any(step.learner.memorises for step in steps)
-        codes = problem.intercepts.codes
+        codes = problem.random.codes
         # The table's numbers may be views of the caller's arrays, which can change after the fit.
         columns = {v.name: copy(table.columns[v.name]) for v in problem.sample.variables if v.kind != "image"}
         own = replace(table, columns=columns)

@@ -59,6 +59,7 @@ class Units:
             offset=mean(design.offset),
             disagreement=np.sqrt(mean(np.sqrt(of_gaps)) ** 2 + sum(own.var(0, ddof=1) for own in members)),
             members=members,
+            random=None if design.random is None else shares @ design.random,
             unknown=None if design.unknown is None else mean(design.unknown),
         )
 

@@ -72,13 +72,12 @@ def p_values(state: FitState) -> pd.Series:
 
 
 def scale_draws(state: FitState, parameters: Array | None = None) -> pd.DataFrame:
-    """The family's parameters and the random intercepts' SDs, for each draw or each row of ``parameters``."""
+    """The family's parameters and the random effects', for each draw or each row of ``parameters``."""
     model, posterior = state.model, state.posterior
     parameters = posterior.draws if parameters is None else parameters
     linear = model.linear
     intercept = parameters[:, : linear.width] @ linear.to_user[0]
-    sds = model.group_sds(parameters, posterior.block_sds)
-    named = {f"sd({grouping.title})": sd for grouping, sd in zip(model.groupings, sds, strict=True)}
+    named = model.random_part.scales(parameters)
     return pd.DataFrame(
         model.family.scales(model.aux(parameters), intercept) | named, pd.RangeIndex(len(parameters))
     )

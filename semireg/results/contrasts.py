@@ -15,7 +15,7 @@ from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.by_part import stacked
 from semireg.results.effects import tabular_design
-from semireg.results.marginal import Effect, averaged, effect_table
+from semireg.results.marginal import Effect, Ends, averaged, effect_table
 from semireg.results.prediction import BATCH
 from semireg.results.report import Report
 from semireg.results.settings import Setting, population, read_setting, typical, with_setting
@@ -126,10 +126,9 @@ def _standardised(
     """Only the changed terms' columns move, so that an allowance for an image stays with the row as it is."""
     model = state.model
 
-    def designs(part: Table, design: Design) -> tuple[Array, Array, float]:
-        own_values, own_offset = tabular_design(model, part, *compared.names)
-        values, offsets = map(np.stack, zip(*compared.designs(model, part), strict=True))
-        return values + (design.values - own_values), offsets + (design.offset - own_offset), 1.0
+    def designs(part: Table, design: Design) -> Ends:
+        ends = [with_setting(part, row) for row in (compared.b, compared.a)]
+        return Ends.of(model, design, part, ends, *compared.names)
 
     if scale == "risk_ratio":
         under_b, under_a = averaged(state, table, [designs] * 2, [(1, 0), (0, 1)])

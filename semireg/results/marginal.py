@@ -74,7 +74,29 @@ class Effect(NamedTuple):
         return self.at_mean[:, None] + self.gradient @ (posterior.draws - posterior.mean).T + self.remainder
 
 
-type Designs = Callable[[Table, Design], tuple[Array, Array, float]]  # see ``_designs``
+class Ends(NamedTuple):
+    """A design's arrays before and after a change of this ``size``, each with a leading axis for the two."""
+
+    values: Array
+    offsets: Array
+    random: Array | None
+    size: float = 1.0
+
+    @classmethod
+    def of(cls, model: Model, design: Design, table: Table, ends: Sequence[Table], *names: str) -> Ends:
+        """Only terms that use these columns are computed again, so an image is read once."""
+        own, changed = (
+            tabular_design(model, table, *names),
+            [tabular_design(model, end, *names) for end in ends],
+        )
+        values, offsets = (
+            np.stack([end[i] for end in changed]) + (base - own[i])
+            for i, base in enumerate((design.values, design.offset))
+        )
+        return cls(values, offsets, _random(model, ends))
+
+
+type Designs = Callable[[Table, Design], Ends]
 type Signs = tuple[float, float]  # of the mean predictions before and after
 
 _DIFFERENCE: Signs = (-1, 1)
@@ -115,7 +137,7 @@ def averaged(
     for rows, part, design in batches(state, table):
         share = weights[rows].sum() / weights.sum()
         for own, change, sign in zip(parts, changes, signs or [_DIFFERENCE] * len(changes), strict=True):
-            found = _average(state, *change(part, design), design.strata, share, weights[rows], sign)
+            found = _average(state, change(part, design), design.strata, share, weights[rows], sign)
             own.append(Effect(*(share * value for value in found)))
     return [Effect(*(np.sum(values, axis=0) for values in zip(*own, strict=True))) for own in parts]
 
@@ -233,37 +255,32 @@ def _with(table: Table, variable: Variable, values: Values) -> Table:
     return Table(table.columns | {variable.name: values}, table.index)
 
 
-def _designs(model: Model, change: _Change, table: Table, design: Design) -> tuple[Array, Array, float]:
-    """Values (2, rows, width) and offsets (2, rows) before and after, and the size of the change.
+def _random(model: Model, ends: Sequence[Table]) -> Array | None:
+    return np.array([model.random_part.read(end) for end in ends]) if model.random_part.has_slopes else None
 
-    Only the terms that use the column are computed again, so images pass through their network once.
-    """
+
+def _designs(model: Model, change: _Change, table: Table, design: Design) -> Ends:
     name, ends = change.variable.name, change.ends(table)
-    start, end = (tabular_design(model, _with(table, change.variable, x), name) for x in ends)
+    tables = [_with(table, change.variable, x) for x in ends]
     if not change.slope:
-        own = tabular_design(model, table, name)
-        values, offsets = (
-            np.stack([start[i], end[i]]) + (base - own[i])
-            for i, base in enumerate((design.values, design.offset))
-        )
-        return values, offsets, 1.0
+        return Ends.of(model, design, table, tables, name)
     # Moving along the design's tangent allows a step long enough to be differentiated again.
+    (start, end), random = (tabular_design(model, own, name) for own in tables), _random(model, tables)
     run = np.asarray(ends[1]) - np.asarray(ends[0])
     tangent, drift = (end[0] - start[0]) / run[:, None], (end[1] - start[1]) / run
-    step = _TANGENT_STEP / (max(np.abs(tangent).max(), np.abs(drift).max()) or 1.0)
-    values = np.stack([design.values - step * tangent, design.values + step * tangent])
-    return (
-        values,
-        np.stack([design.offset - step * drift, design.offset + step * drift]),
-        2 * step / change.rise,
-    )
+    turn = np.zeros(1) if random is None else (random[1] - random[0]) / run[:, None]
+    step = _TANGENT_STEP / (max(np.abs(own).max() for own in (tangent, drift, turn)) or 1.0)
+
+    def around(centre: Array, slope: Array) -> Array:
+        return np.stack([centre - step * slope, centre + step * slope])
+
+    random = None if design.random is None else around(design.random, turn)
+    return Ends(around(design.values, tangent), around(design.offset, drift), random, 2 * step / change.rise)
 
 
 def _average(
     state: FitState,
-    values: Array,
-    offsets: Array,
-    size: float,
+    ends: Ends,
     strata: Array | None,
     share: float,
     weights: Array,
@@ -271,16 +288,17 @@ def _average(
 ) -> Effect:
     """Over the rows of one batch, which are this ``share`` of all."""
     model, posterior = state.model, state.posterior
-    typical_sds = posterior.typical_block_sds
+    values, offsets, random, size = ends
 
-    def expected(eta: Array, rows: Rows, parameters: Array, block_sds: Array = typical_sds) -> Array:
+    def expected(eta: Array, rows: Rows, parameters: Array) -> Array:
         """(predictors, 2, rows, draws) to (classes, 2, rows, draws)."""
         flat, codes = (
             eta.reshape(len(eta), -1, eta.shape[-1]),
             None if strata is None else np.tile(strata[rows], 2),
         )
+        columns = None if random is None else np.vstack(list(random[:, rows]))
         found = model.mean(
-            flat if model.family.multi_predictor else flat[0], parameters, block_sds, strata=codes
+            flat if model.family.multi_predictor else flat[0], parameters, columns, strata=codes
         )
         return found.reshape(-1, *eta.shape[1:])
 
@@ -321,7 +339,7 @@ def _average(
         np.searchsorted(weights[order].cumsum(), (np.arange(count) + 0.5) * weights.sum() / count, "right")
     ]
     few_at_mean, few_gradient = expansion(few, alike)
-    exact = effect(expected(link(few, posterior.draws), few, posterior.draws, posterior.block_sds), alike)
+    exact = effect(expected(link(few, posterior.draws), few, posterior.draws), alike)
     return Effect(
         at_mean,
         gradient,

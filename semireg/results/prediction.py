@@ -202,6 +202,7 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
     model, posterior = state.model, state.posterior
     codes = np.full((len(design.values), len(model.groupings)), -1) if codes is None else codes
     others = *np.atleast_2d(design.offset), *np.atleast_2d(design.disagreement), *codes.T
+    others += () if design.random is None else tuple(design.random.T)
     first, kind = (
         distinct(design.values, *others, *([] if design.strata is None else [design.strata]))
         or (slice(None),) * 2
@@ -218,7 +219,7 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
             eta = link_draws(central, design[rows], codes[rows])
             if posterior.is_stretched and new.all():
                 eta = _scaled_about_mean(eta, _by_predictor(state, posterior.unstretch, design[rows]))
-            result[rows, 0] = _expected(central, eta, new, design[rows].strata, request).mean(-1)
+            result[rows, 0] = _expected(central, eta, new, design[rows], request).mean(-1)
         for rows in (
             alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
         ):
@@ -234,7 +235,7 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
                     [np.roll(posterior.normal_scores[::-1], k) for k in range(len(model.membership))]
                 )
                 eta += spread[..., None] * (scores[:, None] if model.family.multi_predictor else scores)
-            found = _expected(state, eta, new, design[rows].strata, request)
+            found = _expected(state, eta, new, design[rows], request)
             result[rows, 1:] = quantiles(found, request.probabilities).swapaxes(1, 2)
     return result[kind]
 
@@ -253,40 +254,35 @@ def _scaled_about_mean(draws: Array, factors: Array) -> Array:
 
 def _thinned(state: FitState) -> FitState:
     posterior, effects = state.posterior, state.group_effects
-    if effects:
-        effects = replace(effects, crossed_draws=posterior.thin(effects.crossed_draws, effects.crossed_mean))
-    return replace(state, posterior=posterior.thinned, group_effects=effects)
+    return replace(state, posterior=posterior.thinned, group_effects=effects and effects.thinned(posterior))
 
 
 def _at_centre(state: FitState) -> FitState:
     """With the posterior's mean as its only draw."""
     posterior, effects = state.posterior, state.group_effects
-    centre = replace(posterior, draws=posterior.mean[None], block_sds=posterior.typical_block_sds)
-    effects = effects and replace(effects, crossed_draws=effects.crossed_mean[None])
-    return replace(state, posterior=centre, group_effects=effects)
+    centre = replace(posterior, draws=posterior.mean[None])
+    return replace(state, posterior=centre, group_effects=effects and effects.at_mean())
 
 
 def link_draws(state: FitState, design: Design, codes: Array | None) -> Array:
-    """The link scale, with the intercepts of the groups that ``codes`` knows: (..., rows, draws)."""
+    """The link scale, with the effects of the groups that ``codes`` knows: (..., rows, draws)."""
     model, effects = state.model, state.group_effects
     eta = (
         model.link(design.values, state.posterior.draws[:, model.layout.weights].T) + design.offset[..., None]
     )
     if effects and codes is not None and (codes >= 0).any():
-        for own, loadings in zip(
-            eta if model.family.multi_predictor else eta[None], model.group_loadings, strict=True
-        ):
-            own += loadings.max() * effects.draws(state.posterior, np.where(loadings > 0, codes, -1))
+        columns = model.random_part.columns(design.random)
+        eta += np.reshape([effects.draws(state.posterior, codes, own) for own in columns], eta.shape)
     return eta
 
 
-def _expected(state: FitState, eta: Array, new: Array, strata: Array | None, request: Request) -> Array:
+def _expected(state: FitState, eta: Array, new: Array, design: Design, request: Request) -> Array:
     """The prediction under each draw, averaged over the ``new`` groupings: (rows, classes, draws)."""
     model, posterior = state.model, state.posterior
     if request.linear:
         found = np.tensordot(model.family.to_parts, eta, 1) if model.family.multi_predictor else eta
     else:
-        found = model.mean(eta, posterior.draws, posterior.block_sds, new, strata)
+        found = model.mean(eta, posterior.draws, design.random, new, design.strata)
     return found.reshape(-1, *eta.shape[-2:]).swapaxes(0, 1)
 
 
@@ -299,8 +295,8 @@ def _new_outcome(state: FitState, design: Design, codes: Array | None, request: 
             eta = link_draws(state, design[rows], codes[rows])
             centre[..., rows], variance[..., rows] = eta.mean(-1), eta.var(-1)
     new = np.ones((len(design.values), len(model.groupings))) if codes is None else codes < 0
-    group_variances = (model.group_sds(posterior.draws, posterior.block_sds) ** 2).mean(1)
-    variance += (model.group_loadings**2 * group_variances @ new.T).reshape(variance.shape)
+    between = model.random_part.mean_variances(posterior.draws, design.random)
+    variance += (between * new.T[:, None]).sum(0).reshape(variance.shape)
     sd = np.sqrt(variance + design.disagreement**2)
     aux, aux_variance = model.aux(np.stack([posterior.mean, posterior.covariance.diagonal()])).T
     bounds = [

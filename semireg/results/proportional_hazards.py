@@ -60,7 +60,8 @@ def _fitted(state: FitState, training: TrainingRows) -> tuple[Array, Array]:
         etas = design.offset + model.link(values, state.posterior.mean[model.layout.weights])
     etas = np.atleast_2d(etas)
     if state.group_effects and training.group_codes is not None:
-        etas += model.group_loadings @ state.group_effects.means(training.group_codes).T
+        columns = model.random_part.columns(design.random)
+        etas += [state.group_effects.means(training.group_codes, own) for own in columns]
     return values, etas
 
 

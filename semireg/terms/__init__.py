@@ -1,6 +1,6 @@
 """The kinds of term. Importing a term's module registers its learner."""
 
-from semireg.terms import cnn, intercepts, linear_learner, mlp, offset, smooth, strata, surface
+from semireg.terms import cnn, linear_learner, mlp, offset, random_effects, smooth, strata, surface
 from semireg.terms.base import TERMS, Learner, Term
 
 __all__ = [
@@ -8,10 +8,10 @@ __all__ = [
     "Learner",
     "Term",
     "cnn",
-    "intercepts",
     "linear_learner",
     "mlp",
     "offset",
+    "random_effects",
     "smooth",
     "strata",
     "surface",

@@ -226,7 +226,7 @@ class _LoadedLearner(CNNLearner):
         return (Features.of(self.options.backbone, self.plan.encoder.views, images, values),)
 
     def learn(self, context: FitContext) -> FitContext:
-        regression, run = replace(context.regression, group=None), context.run
+        regression, run = replace(context.regression, groupings=()), context.run
         mode, kept, device = self.options.last_layer, self.plan.members, torch_device(run.device)
         if mode == "fixed" and (
             regression.family.multi_predictor or isinstance(regression.family, OnePredictor)

@@ -17,9 +17,9 @@ from semireg.evaluation import cut_offs, scoring
 from semireg.evaluation.held_out import HeldOut, score_design, score_rows
 from semireg.evaluation.reading import at_horizon, needs_held_out
 from semireg.formula.parser import Formula
+from semireg.inference.multilevel.grouping import nested
 from semireg.results.report import Report
 from semireg.terms.group_effects import group_levels
-from semireg.terms.intercepts import nested
 from semireg.util.arrays import Array
 from semireg.util.notices import warn
 from semireg.vision.networks.sharing import sharing

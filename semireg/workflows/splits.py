@@ -9,7 +9,7 @@ from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing
 from semireg.formula.expression import Expression
 from semireg.formula.parser import Formula
-from semireg.terms.intercepts import nested
+from semireg.inference.multilevel.grouping import nested
 from semireg.util.arrays import Array
 from semireg.util.notices import warn
 from semireg.workflows.cohort import Cohort

@@ -21,12 +21,12 @@ from semireg.evaluation.curves import CalibrationKind
 from semireg.evaluation.held_out import Fold, HeldOut, pooled
 from semireg.families.base import strata_of
 from semireg.formula.parser import Formula
+from semireg.inference.multilevel.grouping import nested
 from semireg.plots import performance
 from semireg.results.averaged_rows import labels_of, read_levels
 from semireg.results.coefficients import limits
 from semireg.results.prediction import labelled
 from semireg.results.report import Report
-from semireg.terms.intercepts import nested
 from semireg.util.arrays import Array
 from semireg.workflows.cohort import Cohort, prepared, read_cohort
 from semireg.workflows.jobs import Workers

@@ -19,8 +19,6 @@ from semireg.inference.methods import METHODS
 def test_all_terms(method, family):
     data = study(family, "offset", "mlp", "|", rows=240)
     formula = formula_with(*TERM_EXAMPLES, family=family).replace("epochs=8", "epochs=2")
-    if FAMILIES[family].multi_predictor:  # each intercept is then a column of each predictor
-        data = data.assign(patient=data.patient // 6)
     fit, predicted = semireg.fit(formula, data, method, **options_of(family)), OUTCOMES[family].predicted
     assert fit.converged
     assert abs(own(family, fit.params)["x"] - SLOPE) < 3.5 * own(family, fit.bse)["x"] < 1

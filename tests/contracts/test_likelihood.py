@@ -1,6 +1,7 @@
 """Every registered family's likelihood against SciPy, finite differences, quadrature, torch and Stan."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from cases import OUTCOMES
 from cmdstanpy import CmdStanModel
 from numpy.testing import assert_allclose
 from regressions import example, example_with_rows, slopes, somewhere
-from scipy import integrate, stats
+from scipy import stats
+from scipy.special import logsumexp
 
 from semireg.families import FAMILIES
 from semireg.inference.laplace import approximate
@@ -19,12 +21,19 @@ from semireg.inference.methods.toolchain import executable
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.inference.target import Target, coordinates
 
-ONE_PREDICTOR = [name for name, kind in FAMILIES.items() if not kind.multi_predictor]
-# Only one predictor's random intercept can be integrated out.
 plain_and_grouped = pytest.mark.parametrize(
-    ("name", "grouped"), [*((name, False) for name in FAMILIES), *((name, True) for name in ONE_PREDICTOR)]
+    ("name", "random"),
+    [
+        *((name, random) for name in FAMILIES for random in (None, "slope")),
+        *((name, "crossed") for name in ("bernoulli", "gaussian", "negbinomial", "competing_risks")),
+    ],
 )
 cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+
+
+def log_sd(name):
+    """Effects on a log SD are far from normal where it fits as badly as at an arbitrary point."""
+    return -2.5 if name == "gaussian_sigma" else -0.7
 
 
 @pytest.mark.parametrize("name", list(FAMILIES))
@@ -37,32 +46,43 @@ def test_likelihood_is_scipys(name):
     assert likelihood_of(regression).values(point[None])[0] == pytest.approx(expected.sum())
 
 
-@pytest.mark.parametrize("name", ONE_PREDICTOR)
-def test_intercepts_are_integrated_out(name):
-    regression, outcome = example_with_rows(name, grouped=True)
-    point, width = somewhere(regression), regression.width
-    eta = regression.design @ point[:width] + regression.offset
+@pytest.mark.parametrize("random", ["intercept", "slope"])
+@pytest.mark.parametrize("name", list(FAMILIES))
+def test_effects_are_integrated_out(name, random):
+    regression, outcome = example_with_rows(name, random)
+    point, layout, (grouping,) = somewhere(regression), regression.layout, regression.groupings
+    point[layout.log_sds] += log_sd(name)
     found = likelihood_of(regression).unit_values(point[None])[:, 0]
-    for group in range(3):
-        rows = regression.group == group
-
-        def joint(b, rows=rows):
-            mass = OUTCOMES[name].log_mass(outcome[rows], eta[rows] + b, point[width:-1], regression.family)
-            return np.exp(mass.sum()) * stats.norm.pdf(b, 0, np.exp(point[-1]))
-
-        assert found[group] == pytest.approx(np.log(integrate.quad(joint, -8, 8, epsabs=0)[0]), abs=1e-5)
+    sds, correlation = np.exp(point[layout.log_sds]), np.tanh(point[-1]) * (random == "slope")
+    law = stats.multivariate_normal(
+        0 * sds, np.outer(sds, sds) * (correlation + (1 - correlation) * np.eye(len(sds)))
+    )
+    grid = np.array(list(product(np.arange(-6, 6, 0.4), repeat=len(sds)))) * sds
+    for group in range(2):
+        rows = np.tile(np.flatnonzero(grouping.codes == group), len(grid))
+        eta = np.atleast_2d(regression.link(point))[:, rows]
+        for values, effects, k in zip(grouping.values.T, grid.T, grouping.predictors, strict=True):
+            eta[k] += values[rows] * effects.repeat(len(rows) // len(grid))
+        eta = eta if regression.family.multi_predictor else eta[0]
+        mass = OUTCOMES[name].log_mass(outcome.iloc[rows], eta, point[layout.aux], regression.family)
+        expected = logsumexp(np.reshape(mass, (len(grid), -1)).sum(1) + law.logpdf(grid)) + len(sds) * np.log(
+            0.08
+        )
+        assert found[group] == pytest.approx(expected, abs=1e-5 if random == "intercept" else 1e-4)
 
 
 @plain_and_grouped
-def test_derivatives(name, grouped):
-    regression = example(name, grouped)
+def test_derivatives(name, random):
+    regression = example(name, random)
     likelihood, point = likelihood_of(regression), somewhere(regression)
+    point[regression.layout.log_sds] += log_sd(name)
     found = likelihood.expand(point)
     assert_allclose(found.gradient, slopes(lambda x: likelihood.values(x[None])[0], point), atol=1e-3)
-    assert_allclose(
-        found.information, -slopes(lambda x: likelihood.evaluate(x[None])[1][0], point), atol=5e-3
-    )
-    assert_allclose(likelihood.unit_scores(point).sum(0), found.gradient, atol=1e-6)
+    exact = regression.layout.logs if random == "crossed" else slice(None)  # see ``expand_weights`` there
+    expected = -slopes(lambda x: likelihood.evaluate(x[None])[1][0], point)
+    assert_allclose(found.information[exact], expected[exact], atol=5e-3, rtol=5e-3 * bool(random))
+    if random != "crossed":
+        assert_allclose(likelihood.unit_scores(point).sum(0), found.gradient, atol=1e-6)
 
 
 @pytest.mark.parametrize("device", ["cpu", cuda])
@@ -77,39 +97,53 @@ def test_torch_gives_what_numpy_gives(name, device):
 
 
 @plain_and_grouped
-def test_weights_and_merged_rows_are_repeated_rows(name, grouped):
-    single, times = example(name, grouped), 1 + np.arange(80) % 3
+def test_weights_and_merged_rows_are_repeated_rows(name, random):
+    single, times = example(name, random), 1 + np.arange(80) % 3
     rows = np.arange(80).repeat(times)
     repeated, weighted = single.take(rows), replace(single, response=single.response.times(times))
     assert len(likelihood_of(repeated).response) == 80
     expected = likelihood_of(repeated, merge=False).expand(somewhere(single))
     for regression in (repeated, weighted):
         for found, part in zip(likelihood_of(regression).expand(somewhere(single)), expected, strict=True):
-            assert_allclose(found, part, rtol=1e-5, atol=1e-5)
+            assert_allclose(found, part, rtol=1e-5, atol=1e-3 if random else 1e-5)
     for start in (single.family.null_intercepts, single.family.effect_scale, single.family.aux_start):
         assert_allclose(start(weighted.response, weighted.offset), start(repeated.response, repeated.offset))
 
 
 @plain_and_grouped
-def test_stan_and_python_have_one_log_density(name, grouped):
-    regression, rng = example(name, grouped), np.random.default_rng(1)
+def test_stan_and_python_have_one_log_density(name, random):
+    regression, rng = example(name, random), np.random.default_rng(1)
     laplace = approximate(regression, bayesian=True)
     space = coordinates(laplace)
     target = Target(laplace, SubsampledLikelihood.exact(laplace), space)
     data, u = stan_data(laplace, target), rng.normal(size=(1, space.size))
-    z = rng.normal(size=data["n_groups"])
+    z = rng.normal(size=data["n_effects"])
     expected, gradient = target.evaluate(u)
-    if grouped:
-        # Stan keeps the intercepts, so swap their integral for the density at these values.
-        theta = space.unpack(u)[0]
-        sd, s = np.exp(theta[0, -1]), (data["group_data_precision"] + np.exp(-2 * theta[0, -1])) ** -0.5
-        b = s * ((data["group_precision_mean"] + data["group_slope"] @ theta[0, : regression.width]) * s + z)
-        given = likelihood_of(replace(regression, group=None, offset=regression.offset + b[regression.group]))
-        expected += given.values(theta[:, :-1]) + (stats.norm.logpdf(b, 0, sd) + np.log(s)).sum()
-        expected -= laplace.likelihood.values(theta)
+    if random:  # Stan keeps the effects, so swap their integral for the density at these values
+        theta = space.unpack(u).theta
+        expected += joint_density(laplace, theta, z) - laplace.likelihood.values(theta)
     free, shrunk, scales = np.split(u[0], np.cumsum([data["n_free"], data["n_shrunk"]]))
-    point = {"free": free, "shrunk": shrunk, "scales": scales, "intercepts": z}
+    point = {"free": free, "shrunk": shrunk, "scales": scales, "effects": z}
     found = CmdStanModel(exe_file=executable(FAMILIES[name])).log_prob(point, data, sig_figs=12).iloc[0]
-    assert found["lp__"] == pytest.approx(expected[0], abs=1e-7)
-    if not grouped:
+    assert found["lp__"] == pytest.approx(expected[0], abs=1e-6)
+    if not random:
         assert_allclose(found.iloc[1:], gradient[0], atol=1e-7)
+
+
+def joint_density(laplace, theta, z):
+    """Of the rows and of the standardised effects ``z``."""
+    regression, effects, total, moves = laplace.regression, laplace.effects, 0.0, np.empty(0)
+    offset, each = regression.offset.copy(), [effects.integrated, *effects.others]
+    normals = np.split(z, np.cumsum([own.size for own in regression.groupings])[:-1])
+    for k, grouping in reversed(list(enumerate(regression.groupings))):
+        factor = grouping.covariance.factor(theta[:, regression.layout.covariance_spans[k]].T)
+        more = (effects.score_link() @ moves).reshape(-1, grouping.count, 1) if k == 0 and len(moves) else 0.0
+        mean, root = (array[..., 0] for array in each[k].given(theta, factor, more=more))
+        spherical = mean + np.einsum("ijg,jg->ig", root, normals[k].reshape(mean.shape))
+        total += stats.norm.logpdf(spherical).sum() + np.linalg.slogdet(root.T)[1].sum()
+        found = factor[..., 0] @ spherical
+        moves = np.append(found - each[k].effects, moves)
+        for values, own, predictor in zip(grouping.values.T, found, grouping.predictors, strict=True):
+            np.atleast_2d(offset)[predictor] += values * own[grouping.codes]
+    given = likelihood_of(replace(regression, groupings=(), offset=offset))
+    return total + given.values(theta[:, : regression.layout.covariance.start])

@@ -143,9 +143,8 @@ def test_a_constant_sd_gives_least_squares():
         ("malignant ~ x", {"sigma": "~ x"}, "family='gaussian'"),
         ("y ~ x", {"family": "gaussian", "sigma": "y ~ x"}, "no outcome"),
         ("y ~ x", {"family": "gaussian", "sigma": "~ y"}, "also on the right"),
-        ("dx ~ x + (1 | I)", {"family": "multinomial"}, "groups='I'"),
     ],
 )
 def test_mistakes_are_named(formula, options, message):
     with pytest.raises(SemiregError, match=message):
-        mle(formula, lesions().assign(I=np.arange(500) % 300), **options)
+        mle(formula, lesions(), **options)

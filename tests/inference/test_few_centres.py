@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import semireg
-from semireg.inference.variance_components import _Volume
 
 
 def degrees(fit, name):
@@ -103,18 +102,6 @@ def test_reml_with_unequal_centres_and_an_sd_near_zero(seed):
         theirs = smf.mixedlm("y ~ t", data, groups="g").fit(method="powell", xtol=1e-8, ftol=1e-12)
     assert_allclose(fit.params, theirs.fe_params, atol=1e-3)
     assert_allclose(fit.scales**2, [theirs.scale, theirs.cov_re.iloc[0, 0]], atol=1e-4)
-
-
-def test_the_volume_of_reml_has_the_right_derivatives():
-    rng = np.random.default_rng(0)
-    means, noise = rng.normal(size=(7, 3)), rng.uniform(0.1, 2, 7)
-
-    def precision(log_sd):
-        return np.eye(3) + means.T / (noise + np.exp(2 * log_sd)) @ means
-
-    volume = _Volume(1.0, precision(0), means / (noise + 1)[:, None], 1 / (noise + 1))
-    below, here, above = (-np.linalg.slogdet(precision(s))[1] / 2 for s in (-0.701, -0.7, -0.699))
-    assert_allclose(volume.at(-0.7), [here, (above - below) / 2e-3, (2 * here - above - below) / 1e-6], 1e-5)
 
 
 def test_patients_within_few_centres_leave_the_centres_degrees_of_freedom():

@@ -18,6 +18,7 @@ from semireg.inference import subsampling
 from semireg.inference.flow import Flow, fit_flow
 from semireg.inference.laplace import approximate
 from semireg.inference.methods import variational
+from semireg.inference.multilevel.stand_in import stand_in
 from semireg.inference.sampling import normal_draws
 
 
@@ -193,13 +194,14 @@ def test_the_seed_fixes_the_fit():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_subsampled_likelihood_has_no_false_peak_far_away(seed):
-    regression = example("bernoulli", grouped=True)
+    regression = example("bernoulli", "intercept")
     copies = {name: getattr(regression, name)[np.tile(np.arange(80), 100)] for name in ("design", "offset")}
     group = (regression.group + 16 * np.arange(100)[:, None]).ravel()
     eta = copies["design"][:, 1] + np.random.default_rng(seed).normal(size=1600)[group]
     copies["response"] = Response.of(1.0 * (eta > np.random.default_rng(9).logistic(size=8000)))
-    laplace = approximate(replace(regression, **copies, group=group), bayesian=True)
-    thinned, size = subsampling.subsample(laplace, np.random.default_rng(seed)), len(laplace.mode)
+    grouping = replace(regression.groupings[0], codes=group, values=np.ones((8000, 1)))
+    laplace = approximate(replace(regression, **copies, groupings=(grouping,)), bayesian=True)
+    thinned, size = stand_in(laplace, np.random.default_rng(seed)), len(laplace.mode)
     assert thinned.sample.size < laplace.likelihood.size
     far = laplace.mode + np.vstack([np.eye(size), -np.eye(size)]) * 30
     assert (thinned.values(far) < laplace.fit.value).all()

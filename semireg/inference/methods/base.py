@@ -37,7 +37,7 @@ class Run:
 class Solution:
     """``sampler`` holds a value for each draw, such as whether it diverged.
 
-    A method that gives the random intercepts' SDs no posterior returns the ``refitted`` approximation on
+    A method that gives the random effects' covariances no posterior returns the ``refitted`` approximation on
     which its covariance rests. Its intervals then get between-group degrees of freedom.
     """
 

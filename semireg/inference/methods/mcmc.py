@@ -92,7 +92,7 @@ class MCMC(Method):
 
     def _sample(self, laplace: Laplace, target: Target, run: Run) -> tuple[Array, dict[str, Array]]:
         """Draws in the target's coordinates, and the sampler's statistics."""
-        tuning = _HIERARCHICAL if len(target.space.log_sd) or laplace.layout.has_group_sd else _PLAIN
+        tuning = _HIERARCHICAL if len(target.space.log_sd) or laplace.regression.groupings else _PLAIN
         work = len(laplace.likelihood.response) * self.draws * self.chains * tuning.cost
         # The folder holds the rows, so it must not linger.
         with scratch_folder() as folder, _quiet():

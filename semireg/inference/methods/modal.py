@@ -9,8 +9,8 @@ from semireg.inference import newton
 from semireg.inference.edf import corrected_edf
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, DefaultPrior, Method, Run, Solution
+from semireg.inference.multilevel.variance_components import refit
 from semireg.inference.posterior import Posterior
-from semireg.inference.variance_components import marginal_log_likelihood, refit
 from semireg.util.arrays import Array
 
 
@@ -28,11 +28,11 @@ class MLE(Method):
         return "maximum likelihood"
 
     def solve(self, laplace: Laplace, run: Run) -> Solution:
-        regression, crossed = laplace.regression, sum(b.is_grouping for b in laplace.regression.blocks)
+        regression = laplace.regression
         # Models are compared by their plain likelihoods, also where the estimates are REML's.
         is_restricted = regression.group is not None and any(block.learnt for block in regression.blocks)
         plain = refit(laplace, restricted=False) if is_restricted else laplace
-        rows, llf, df = regression.response.count, marginal_log_likelihood(plain), np.inf
+        rows, llf, df = regression.response.count, plain.fit.value, np.inf
         count = corrected_edf(plain)
         if regression.family.least_squares and regression.group is None:
             # As in least squares: t intervals, and a likelihood at the biased variance, which is not counted.
@@ -40,7 +40,7 @@ class MLE(Method):
             df = max(rows - used, 1e-9)
             llf += (rows * np.log(rows / df) - used) / 2
         else:
-            count += len(laplace.mode[laplace.layout.scales]) + crossed
+            count += len(laplace.mode[laplace.layout.scales])
             count -= laplace.covariance.diagonal()[laplace.layout.normal].sum()  # what their prior determines
         diagnostics = {"llf": llf, "aic": 2 * count - 2 * llf, "bic": np.log(rows) * count - 2 * llf}
         return _solution(plain, run, diagnostics, float(df))
@@ -77,7 +77,7 @@ class EvidenceARD(Method):
 
 
 def _solution(laplace: Laplace, run: Run, diagnostics: dict[str, float], df: float | None = None) -> Solution:
-    """With random intercepts the covariance is REML's. So are the estimates if Gaussian, as in lme4."""
+    """With random effects the covariance is REML's. So are the estimates if Gaussian, as in lme4."""
     refitted = None if laplace.regression.group is None else refit(laplace, restricted=True)
     spread = refitted or laplace
     estimate = spread if laplace.regression.family.least_squares else laplace

@@ -1,17 +1,20 @@
 """A family's Stan program, and the data that it takes."""
 
-from dataclasses import asdict
+from collections.abc import Iterable
 from pathlib import Path
 from string import Template
 
 import numpy as np
+from scipy.sparse import csr_array, hstack
 
 from semireg.families import FAMILIES, Family
 from semireg.families.response import Response
 from semireg.inference.laplace import Laplace
+from semireg.inference.multilevel.funnel import Funnel
 from semireg.inference.priors import half_t_scales
-from semireg.inference.quadrature import GroupedLikelihood
+from semireg.inference.regression import Regression
 from semireg.inference.target import Target
+from semireg.util.arrays import Array
 
 _CORE = Path(__file__).with_name("core.stan")
 
@@ -64,7 +67,9 @@ def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
     likelihood, space, layout = laplace.likelihood, target.space, laplace.layout
     in_predictor, n_normal = laplace.regression.membership.astype(float), layout.n_aux * layout.normal_aux
     return {
-        **asdict(space),
+        **{name: value for name, value in vars(space).items() if name != "funnel"},
+        **_funnel_data(space.funnel),
+        **_scale_data(laplace.regression),
         **_family_data(likelihood.family, likelihood.response),
         **_group_data(laplace),
         "multi_predictor": int(likelihood.family.multi_predictor),
@@ -85,22 +90,74 @@ def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
         "log_constant": target.constant,
         "prior_root": target.root,
         "prior_target": target.target,
-        "aux_scale": half_t_scales(laplace.regression)[n_normal:],
-        "scale_powers": laplace.regression.scale_powers[n_normal:],
+    }
+
+
+def _funnel_data(funnel: Funnel) -> dict[str, object]:
+    arrays = {f"funnel_{name}": value for name, value in vars(funnel).items()}
+    return arrays | {
+        "funnel_places": funnel.places + 1,
+        "n_funnel": len(funnel.places),
+        "n_axes": len(funnel.axes),
+    }
+
+
+def _scale_data(regression: Regression) -> dict[str, object]:
+    """The priors of the logs and the correlations."""
+    layout, shapes = regression.layout, regression.layout.beta_shapes
+    places = np.arange(layout.size)[layout.scales]
+    is_log = (shapes == 0) & (places >= layout.logs.start)
+    return {
+        "n_logs": int(is_log.sum()),
+        "log_places": places[is_log] + 1,
+        "log_scale": half_t_scales(regression)[is_log],
+        "scale_powers": regression.scale_powers[is_log],
+        "n_correlations": np.count_nonzero(shapes),
+        "correlation_places": places[shapes > 0] + 1,
+        "beta_shapes": shapes[shapes > 0],
     }
 
 
 def _group_data(laplace: Laplace) -> dict[str, object]:
-    """Each random intercept's normal approximation, given the weights, which Stan standardises it by."""
-    likelihood, weights = laplace.likelihood, laplace.layout.weights
-    if not isinstance(likelihood, GroupedLikelihood):
-        empty = ("group", "group_data_precision", "group_precision_mean", "group_slope")
-        return {"n_groups": 0, **{name: [] for name in empty}}
-    mean, sd, slope = likelihood.intercepts(laplace.mode)
+    """The random effects' columns, and the normal approximation by which Stan standardises the effects."""
+    effects, layout, groupings = laplace.effects, laplace.layout, laplace.likelihood.groupings
+    each = [*filter(None, [effects.integrated]), *effects.others]
+    slopes = np.vstack(
+        [np.empty((0, layout.n_weights)), *(own.score_slope.reshape(own.mean.size, -1) for own in each)]
+    )
+    score = _joined(own.score for own in each) - slopes @ laplace.mode[layout.weights]
+    precisions, entries, link = _joined(own.data_precision for own in each), None, None
+    if groupings:
+        entries = hstack([own.matrix(len(laplace.regression.membership)) for own in groupings], format="csr")
+    if effects.link is not None:
+        link = effects.score_link()
+        score[: link.shape[0]] -= link @ _joined(own.effects for own in effects.others)
     return {
-        "n_groups": likelihood.size,
-        "group": likelihood.group + 1,
-        "group_data_precision": (sd**-2 - np.exp(-2 * laplace.mode[laplace.layout.group_sd])).clip(0),
-        "group_precision_mean": (mean - slope[:, weights] @ laplace.mode[weights]) / sd**2,
-        "group_slope": slope[:, weights] / sd[:, None] ** 2,
+        "n_groupings": len(groupings),
+        "n_effects": len(score),
+        "groups": [own.count for own in groupings],
+        "dimension": [own.dimension for own in groupings],
+        "covariance_start": [span.start + 1 for span in layout.covariance_spans],
+        "covariance_size": [own.n_parameters for own in layout.covariances],
+        "block_start": [start + 1 for own in layout.covariances for start in own.related.argmax(1)],
+        "n_precisions": len(precisions),
+        "effect_precision": precisions,
+        "effect_score": score,
+        "effect_score_slope": slopes,
+        **_sparse_data("entry", "n_entries", entries),
+        **_sparse_data("link", "n_links", link),
+    }
+
+
+def _joined(arrays: Iterable[Array]) -> Array:
+    return np.concatenate([np.empty(0), *(array.ravel() for array in arrays)])
+
+
+def _sparse_data(name: str, count: str, matrix: csr_array | None) -> dict[str, object]:
+    names = [f"{name}_{part}" for part in ("values", "columns", "starts")]
+    if matrix is None or not matrix.nnz:
+        return {count: 0, **dict.fromkeys(names, ())}
+    return {
+        count: matrix.nnz,
+        **dict(zip(names, (matrix.data, matrix.indices + 1, matrix.indptr + 1), strict=True)),
     }

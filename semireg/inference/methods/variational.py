@@ -18,6 +18,7 @@ from semireg.inference.importance import (
 )
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, Method, Run, Solution
+from semireg.inference.multilevel.stand_in import StandIn, stand_in
 from semireg.inference.posterior import DRAWS, IndependentComponents, Posterior
 from semireg.inference.sampling import normal_draws, power_of_two
 from semireg.inference.subsampling import SubsampledLikelihood, subsample
@@ -89,7 +90,8 @@ class TMVI(Method):
 
 
 def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution:
-    space, likelihood = coordinates(laplace, meanfield), subsample(laplace, np.random.default_rng(run.seed))
+    cheaper = stand_in if laplace.regression.groupings else subsample
+    space, likelihood = coordinates(laplace, meanfield), cheaper(laplace, np.random.default_rng(run.seed))
     cost = likelihood.sample.cost + _COORDINATE_COST * space.size
     fewest = max(
         _FEWEST_FIXED if cost < _COSTLY else _FEWEST_FIXED_IF_COSTLY, _FIXED_A_COORDINATE * space.size
@@ -179,7 +181,9 @@ def _log_weights(target: Target, flow: Flow, z: Array) -> Array:
     return np.nan_to_num(np.concatenate(parts), nan=-1e100, neginf=-1e100)
 
 
-def _placed(likelihood: SubsampledLikelihood, device: Device, work: int) -> SubsampledLikelihood:
+def _placed(
+    likelihood: SubsampledLikelihood | StandIn, device: Device, work: int
+) -> SubsampledLikelihood | StandIn:
     if str(device) == "cpu" or (device is None and work < GPU_PAYS):
         return likelihood
     found = torch_device(device)
@@ -188,7 +192,7 @@ def _placed(likelihood: SubsampledLikelihood, device: Device, work: int) -> Subs
 
 def _posterior(laplace: Laplace, space: Coordinates, flow: Flow, u: Array) -> Posterior:
     theta, log_sds = space.parameters(u)
-    if len(space.log_sd):
+    if not space.is_linear:
         return Posterior.from_draws(theta, laplace.block_sds(log_sds))
     loadings, skewness, kurtosis = flow.independent_components()
     loadings = space.free_map @ loadings

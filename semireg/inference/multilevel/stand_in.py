@@ -1,0 +1,204 @@
+"""A cheap stand-in for a mixed model's likelihood, for the many draws of a variational fit.
+
+It has the likelihood's value, gradient and information at the mode. What lies beyond those comes from a
+sample of the groups, as in ``subsampling.py``, and from the ``Patterns`` of any further groupings. With one
+small grouping it is the likelihood itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from semireg.inference.laplace import Laplace
+from semireg.inference.likelihood import QuadraticApproximation
+from semireg.inference.merging import likelihood_of
+from semireg.inference.multilevel import stacks
+from semireg.inference.multilevel.crossed import CrossedLikelihood
+from semireg.inference.multilevel.grouped import GroupedLikelihood, Guide
+from semireg.inference.multilevel.moments import Moments
+from semireg.inference.multilevel.natural import NaturalCoordinates
+from semireg.inference.multilevel.patterns import Patterns
+from semireg.inference.sampling import covariance_root
+from semireg.inference.subsampling import FEWEST, PROBES, choose_units, remainders, rest_at
+from semireg.util.arrays import Array, Device, chunks
+
+_FEWEST_GROUPS = 64  # in a sample
+_STEADY = 0.15  # the typical move of a group's effects between draws, in their SDs
+# Groups are large if the rows are many, and so are each group's, and its link scale has at most this SD.
+_MANY_ROWS, _ROWS_A_GROUP, _NARROW = 2_000, 30, 0.35
+_MOVES = 32  # from which patterns are learnt
+_PROBE_LENGTH = 0.2  # as a share of a typical move; longer ones would leave the range of the variances
+_STEP = 1e-3  # of central differences, in SDs
+_FARTHEST = 5.0  # SDs, beyond which the correction stays as it is
+_DRAWS_AT_ONCE = 512
+
+
+class _Correction(NamedTuple):
+    """A quadratic in natural coordinates, each of which is held within its ``limit``."""
+
+    fit: QuadraticApproximation
+    limit: Array
+
+    def at(self, shifts: Array) -> tuple[Array, Array]:
+        held = shifts.clip(-self.limit, self.limit)
+        slope = held @ self.fit.information
+        value = self.fit.value + ((self.fit.gradient - slope / 2) * held).sum(1)
+        return value, (self.fit.gradient - slope) * (held == shifts)
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """``sample`` and ``rest`` take the patterns' weights after the others, and are expanded at ``point``.
+
+    ``rest`` is what the sample lacks of the whole, whose ``information`` it is, in natural coordinates.
+    """
+
+    sample: GroupedLikelihood
+    natural: NaturalCoordinates
+    mode: Array
+    point: Array
+    rest: QuadraticApproximation
+    information: Array
+    patterns: Patterns | None = None
+    correction: _Correction | None = None
+
+    def on_device(self, device: Device) -> StandIn:
+        return self
+
+    @property
+    def _own(self) -> slice:
+        """The place of the patterns' weights."""
+        width = self.sample.layout.n_weights
+        return slice(width - len(self.point) + len(self.mode), width)
+
+    def _with(self, theta: Array, weights: Array) -> Array:
+        return np.hstack([theta[:, : self._own.start], weights, theta[:, self._own.start :]])
+
+    def extended(self, theta: Array) -> Array:
+        if self.patterns is None:
+            return theta
+        return self._with(theta, self.patterns.solve(theta, self.natural.shifts(theta, self.mode)).weights)
+
+    def evaluate(self, theta: Array) -> tuple[Array, Array]:
+        return self._evaluate(theta, with_gradient=True)
+
+    def values(self, theta: Array) -> Array:
+        each = chunks(len(theta), _DRAWS_AT_ONCE)
+        return np.concatenate([self._evaluate(theta[draws], with_gradient=False)[0] for draws in each])
+
+    def _evaluate(self, theta: Array, with_gradient: bool) -> tuple[Array, Array]:
+        shifts, own = self.natural.shifts(theta, self.mode), self._own
+        solved = self.patterns and self.patterns.solve(theta, shifts)
+        weights = solved.weights if solved else theta[:, :0]
+        points = self._with(theta, weights)
+        value, by_shifts = rest_at(self.rest, self.information, self._with(shifts, weights - self.point[own]))
+        corrected, by_correction = self.correction.at(shifts) if self.correction else (0.0, 0.0)
+        value += corrected + (solved.value if solved else 0.0)
+        if not with_gradient:
+            return value + self.sample.values(points), np.empty(0)
+        sampled, by_points = self.sample.evaluate(points)
+        by_weights = by_points[:, own] + by_shifts[:, own]
+        by_theta, by_shifts = np.delete(by_points, own, 1), np.delete(by_shifts, own, 1) + by_correction
+        if self.patterns and solved:
+            direct, through_shifts = self.patterns.pull_back(theta, solved, by_weights)
+            by_theta, by_shifts = by_theta + direct, by_shifts + through_shifts
+        return value + sampled, by_theta + self.natural.pull_back(theta, by_shifts)
+
+
+def stand_in(laplace: Laplace, rng: np.random.Generator) -> StandIn:
+    mode, layout, likelihood = laplace.mode, laplace.layout, laplace.likelihood
+    each = laplace.effects.each
+    natural = NaturalCoordinates(
+        layout.covariances, tuple(own.noise for own in each), mode[layout.covariance]
+    )
+    moves = rng.standard_normal((_MOVES, len(mode))) @ covariance_root(laplace.covariance).T
+    effects = laplace.effects
+    if _has_large_groups(laplace):  # Laplace's method then suits them, and frees their rows to be sampled
+        likelihood = likelihood_of(laplace.regression, quadrature=False)
+        assert isinstance(likelihood, CrossedLikelihood)
+        effects = likelihood.effects(mode)
+    patterns, point, fit, first = None, mode, laplace.fit, effects.integrated
+    if isinstance(likelihood, CrossedLikelihood):
+        patterns, likelihood = Patterns.learn(likelihood, effects, moves)
+        point = np.insert(mode, layout.n_weights, patterns.centre)
+        fit, first = likelihood.expand(point), first and likelihood.moments(point)
+        own = slice(layout.n_weights, likelihood.layout.n_weights)
+        patterns = patterns.expanded(natural.expansion(fit), own)
+    assert isinstance(likelihood, GroupedLikelihood)
+    nothing = QuadraticApproximation(0.0, np.zeros(len(point)), np.zeros_like(fit.information))
+    is_steady = _is_steady(each[0], laplace, moves) if first else np.zeros(likelihood.size, bool)
+    whole = replace(likelihood, guide=first and Guide(first, is_steady), partitions={})
+    found = StandIn(whole, natural, mode, point, nothing, nothing.information, patterns)
+
+    chosen = _choose(found, moves[:PROBES], _FEWEST_GROUPS if first else FEWEST, rng)
+    if chosen or is_steady.any():
+        units, factors = chosen or (np.arange(whole.size), np.ones(whole.size))
+        order = np.argsort(is_steady[units], kind="stable")
+        sample = whole.take(units[order], factors[order])
+        rest = _lacking(
+            fit, sample.evaluate, point, fit.information.diagonal().clip(1 / laplace.covariance.max())
+        )
+        information = natural.expansion(fit._replace(gradient=nothing.gradient)).information
+        found = replace(found, sample=sample, rest=natural.expansion(rest), information=information)
+    if patterns is None:
+        return found
+    lacking = natural.expansion(_lacking(laplace.fit, found.evaluate, mode, laplace.precision.diagonal()))
+    limit = _FARTHEST * natural.shifts(mode + moves, mode).std(0)
+    return replace(found, correction=_Correction(lacking, limit))
+
+
+def _has_large_groups(laplace: Laplace) -> bool:
+    first, rows = laplace.effects.integrated, len(laplace.likelihood.response)
+    if first is None or rows < max(_MANY_ROWS, _ROWS_A_GROUP * first.mean.shape[1]):
+        return False
+    variances = (stacks.times(first.factor, first.root) ** 2).sum((0, 1))
+    return laplace.regression.family.least_squares or bool(variances.mean() < _NARROW**2)
+
+
+def _is_steady(moments: Moments, laplace: Laplace, moves: Array) -> Array:
+    """Whether each group's spherical effects keep their mean and their spread under these moves."""
+    covariance, span = laplace.layout.covariances[0], laplace.layout.covariance_spans[0]
+    stretches = np.tensordot(covariance.spherical_slopes(laplace.mode[span]), moves[:, span], (0, 1))
+    shifts = moments.slope @ moves.T - stacks.apply(stretches[:, :, None], moments.mean[..., None])
+    shifts = stacks.apply(stacks.transposed(stacks.inverse_root(moments.covariance))[..., None], shifts)
+    informed = stacks.identity_like(moments.covariance) - moments.covariance
+    spreads = stacks.times(stretches[:, :, None], informed[..., None])
+    return ((shifts**2).sum(0) + (spreads**2).sum((0, 1))).mean(1) < _STEADY**2
+
+
+def _choose(
+    exact: StandIn, moves: Array, fewest: int, rng: np.random.Generator
+) -> tuple[Array, Array] | None:
+    """The sample's units, and how many times each counts. None if it would save too little."""
+    if exact.sample.size < 2 * fewest:
+        return None
+    near = exact.extended(exact.mode + _STEP * np.vstack([moves, -moves]))
+    ahead, behind = np.split(near, 2)
+
+    def unit_values(shifts: Array) -> Array:
+        return (
+            exact.sample.unit_values(exact.natural.along(exact.point, _PROBE_LENGTH * shifts))
+            / _PROBE_LENGTH**3
+        )
+
+    return choose_units(remainders(unit_values, (ahead - behind) / (2 * _STEP)), fewest, rng)
+
+
+def _lacking(
+    fit: QuadraticApproximation,
+    evaluate: Callable[[Array], tuple[Array, Array]],
+    point: Array,
+    precision: Array,
+) -> QuadraticApproximation:
+    """``fit`` less the expansion of ``evaluate``, whose variables have about this ``precision``."""
+    steps = _STEP / np.sqrt(precision)
+    values, gradients = evaluate(point + np.vstack([np.zeros(len(point)), np.diag(steps), -np.diag(steps)]))
+    ahead, behind = np.split(gradients[1:], 2)
+    information = (behind - ahead) / (2 * steps[:, None])
+    return QuadraticApproximation(
+        fit.value - values[0],
+        fit.gradient - gradients[0],
+        fit.information - (information + information.T) / 2,
+    )
