@@ -7,13 +7,13 @@ from semireg.families.links import LOGIT
 from semireg.inference import newton
 from semireg.inference.canonical import solve_canonical
 from semireg.inference.dispersion import dispersion
+from semireg.inference.evidence import PRUNED
 from semireg.inference.laplace import approximate
 from semireg.inference.merging import likelihood_of
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
-from semireg.results import coefficients
 from semireg.results.joint_tests import Test
-from semireg.util.arrays import summing
+from semireg.util.arrays import Array, summing
 
 _TOLERANCE = 1e-6
 _VAGUE = 1e-12  # the share of the precision that stands for a flat prior, so that it can be inverted
@@ -80,7 +80,8 @@ def proportional_odds(state: FitState, training: TrainingRows) -> Test | None:
 def prior_influence(state: FitState, training: TrainingRows) -> float:
     """The most, in its SDs, that a coefficient's 95% limit would move if the linear terms' prior were flat.
 
-    Both fits are normal approximations, and the flat one is a Newton step from the other.
+    Both fits are normal approximations, and the flat one is a Newton step from the other. The coefficients
+    are those of the centred columns, since an intercept far from the data would move with any slope.
     """
     fitting, linear = training.cross_fitting, state.model.layout.linear
     free = slice(fitting.regression.layout.logs.start)  # scales stay as they are
@@ -90,8 +91,13 @@ def prior_influence(state: FitState, training: TrainingRows) -> float:
     )
     flat = precision.copy()
     flat[linear, linear] = likelihood.information[linear, linear] + _VAGUE * precision[linear, linear]
-    rows = coefficients.rows(state)[~coefficients.pruned(state)]
-    with_prior, without = (rows @ newton.inverse(matrix)[linear, linear] for matrix in (precision, flat))
-    sds, flat_sds = (np.sqrt(np.einsum("ij,ij->i", own, rows)) for own in (with_prior, without))
+    with_prior, without = (newton.inverse(matrix)[linear, linear] for matrix in (precision, flat))
+    sds, flat_sds = np.sqrt(with_prior.diagonal()), np.sqrt(without.diagonal())
     moves = np.abs(without @ likelihood.gradient[linear]) + ndtri(0.975) * np.abs(flat_sds - sds)
-    return float((moves / sds).max(initial=0))
+    return float((moves / sds)[~_pruned_weights(state)[linear]].max(initial=0))
+
+
+def _pruned_weights(state: FitState) -> Array:
+    blocks, gamma = state.details.blocks, state.details.gamma
+    is_pruned = [block.learnt and own < PRUNED for block, own in zip(blocks, gamma, strict=True)]
+    return np.repeat(is_pruned, [block.size for block in blocks])

@@ -18,8 +18,9 @@ from semireg.terms.linear import Linear
 from semireg.util.arrays import Array
 
 _SINGULAR = 1e-9  # a share of the largest eigenvalue of the weights' correlations
-# A spline's reference df, 2 tr(F) - tr(F^2), exceed its edf by about this share of them, plus this constant.
-_EXTRA_SHARE, _EXTRA = 0.25, 0.4
+# A penalty that the same rows chose adds to a block's edf: this share of them plus this constant, but at most
+# that multiple. They were set so that true nulls are rejected in 5% of binary and survival simulations.
+_EXTRA_SHARE, _EXTRA, _MOST_EXTRA = 0.25, 1.0, 2.0
 
 
 class Test(NamedTuple):
@@ -101,12 +102,13 @@ def _unrobust_wald(state: FitState, rows: Array) -> float:
 
 
 def _reference_df(state: FitState, block: Block, gamma: float) -> float:
-    """A penalised block counts by its edf, and by more if the same rows chose its penalty (Wood 2013)."""
+    """A penalised block counts by its edf, and by more if the same rows chose its penalty."""
     if not block.learnt and block.design_effect == 1:
         return block.size
     if block.learnt and state.details.samples_scales:  # the posterior has averaged over penalties
         return gamma
-    return min(gamma + min(gamma, _EXTRA_SHARE * gamma + _EXTRA), block.size) if gamma > PRUNED else 0.0
+    extra = min(_EXTRA_SHARE * gamma + _EXTRA, _MOST_EXTRA * gamma)
+    return min(gamma + extra, block.size) if gamma > PRUNED else 0.0
 
 
 def _is_f(state: FitState) -> bool:
