@@ -95,8 +95,6 @@ if __name__ == "__main__":
         speed()
     else:
         options = {"imputations": imputations and int(imputations)}
-        table = {
-            kind: results(int(runs or 400), kind, **options)
-            for kind in (STUDIES if name == "all" else [name])
-        }
-        print(pd.DataFrame(table).T.round(3))
+        print("study: mean coefficients of the exposure and the confounder, and the coverage of each")
+        for kind in STUDIES if name == "all" else [name]:
+            print(f"{kind}: {results(int(runs or 400), kind, **options).round(3).tolist()}", flush=True)

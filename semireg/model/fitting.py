@@ -69,8 +69,12 @@ def fit_model(
         if problem.imputation and sample.table.gaps:
             solutions, gammas = [], []
             for completed, regression in problem.imputation.regressions(context, imputations):
-                grouped = replace(regression, groupings=problem.random.groupings(completed))
-                laplace = tuned(grouped, working, method.samples_scales)
+                # The last imputation's weights are a nearer start than those that fit a constant.
+                start, groupings = laplace.mode[regression.layout.linear], problem.random.groupings(completed)
+                laplace = tuned(
+                    replace(regression, start=start, groupings=groupings), working, method.samples_scales
+                )
+                laplace = replace(laplace, regression=replace(laplace.regression, start=regression.start))
                 solutions.append(_solve(laplace, problem, method, run))
                 gammas.append(laplace.gamma)
             solution, laplace = (
@@ -96,7 +100,9 @@ def fit_model(
         profile=TableProfile.learn(sample.table, sample.variables),
         allowance=allowance,
         weighting=problem.weighting,
-        imputer=problem.imputation and problem.imputation.imputer(completed, image_readings(terms, columns)),
+        imputer=problem.imputation.imputer(completed, image_readings(terms, columns))
+        if problem.imputation
+        else None,
     )
     # Training rows are predicted as new ones are, since their imputations have seen the outcome.
     design = model.over_gaps(list(columns), sample.table, posterior)

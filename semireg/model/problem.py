@@ -90,8 +90,12 @@ class Problem:
     @cached_property
     def disclosures(self) -> tuple[str, ...]:
         """What a saved model would reveal of single patients."""
-        products = (factors for learner in self.learners for factors in learner.products)
-        return tuple(dict.fromkeys([*disclosures(factors, self.sample.table) for factors in products]))
+        table, found = self.sample.table, []
+        for factors in (factors for learner in self.learners for factors in learner.products):
+            # An imputed value is no further patient behind a level.
+            gaps = [table.gaps[name] for factor in factors for name in factor.columns if name in table.gaps]
+            found += disclosures(factors, table.take(~np.any(gaps, axis=0)) if gaps else table)
+        return tuple(dict.fromkeys(found))
 
     @property
     def notices(self) -> tuple[Notice, ...]:

@@ -122,6 +122,13 @@ def test_a_confounder_with_a_curved_effect_is_still_adjusted_for():
     assert abs(found["exposure"]) < 0.2 and found["confounder"] == pytest.approx(1, abs=0.15)
 
 
+def test_imputed_values_do_not_count_as_patients_behind_a_level():
+    data = study(4)
+    kind = pd.Series(np.where(data.index % 2, "a", "b")).mask(data.index < 4, "rare").mask(data.index > 60)
+    with pytest.warns(semireg.SemiregWarning, match="fewer than 5 rows at 'rare'"):
+        imputed("y ~ kind", data.assign(kind=kind), "evidence_ard")
+
+
 def test_a_column_with_hardly_any_values_is_refused():
     data = study(4)
     with pytest.raises(SemiregError, match="a value in only 3 rows"):
