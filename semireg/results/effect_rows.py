@@ -16,7 +16,7 @@ from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results.by_part import PART
 from semireg.results.comparisons import Per, check_per, per_of
-from semireg.results.joint_tests import joint_tests
+from semireg.results.joint_tests import hypotheses, joint_test
 from semireg.results.ratios import linear_effects
 from semireg.results.report import Report
 from semireg.results.settings import is_indicator
@@ -89,39 +89,59 @@ class _Rows:
     labels: dict[str, str]
 
     def all(self) -> Iterator[Row]:
-        products = self.state.model.linear.products
-        for label, test in joint_tests(self.state).items():
-            own = [item for item in products if item.label == label]
-            rows = [row for item in own for row in self._of_product(item)] or [self._of_flexible(label)]
-            shared = {"term": label} | ({"variable": self.labels[label]} if label in self.labels else {})
-            yield rows[0] | shared | {"p_value": test.p_value}
-            yield from (row | shared for row in rows[1:])
+        tested = hypotheses(self.state)
+        each = {label: self._of_term(label) for label in tested}
+        # In age + I(age**2), neither term's own test is that of age, so the parts of a curve share a row.
+        joined: dict[Hashable, list[str]] = {}
+        for label, rows in each.items():
+            joined.setdefault(self._inputs(label) if rows[0]["remark"] == CURVE else label, []).append(label)
+        for terms in joined.values():
+            first, *others = each[terms[0]]
+            shared: Row = {"term": " + ".join(terms)}
+            if terms[0] in self.labels:
+                shared["variable"] = self.labels[terms[0]]
+            elif len(terms) > 1:
+                shared["variable"] = self._names(self._inputs(terms[0]))
+            test = joint_test(self.state, [tested[label] for label in terms])
+            yield first | shared | {"p_value": test.p_value}
+            yield from (row | shared for row in others)
 
-    def _of_flexible(self, label: str) -> Row:
-        term = next(term for term in self.state.model.terms if term.label == label)
-        names = term.image_columns or dict.fromkeys(name for e in term.expressions for name in e.columns)
-        variable = ", ".join(self.labels.get(name, name) for name in names)
-        row: Row = {
-            "variable": variable,
-            "level": "",
-            "remark": "adjusted for" if term.image_columns else CURVE,
-        }
-        return row | self._totals(self._observed(term.inputs))
+    def _products(self, label: str) -> list[Product]:
+        return [item for item in self.state.model.linear.products if item.label == label]
 
-    def _of_product(self, item: Product) -> Iterator[Row]:
-        names, observed, factor = product_names(item.factors), self._observed(item.inputs), item.factors[0]
-        variable: Row = {"variable": _TIMES.join(map(self._name, item.factors))}
+    def _inputs(self, label: str) -> frozenset[str]:
+        terms = [term for term in self.state.model.terms if term.label == label]
+        return frozenset[str]().union(*(one.inputs for one in self._products(label) or terms))
+
+    def _names(self, inputs: frozenset[str]) -> str:
+        return ", ".join(
+            self.labels.get(v.name, v.name) for v in self.state.model.variables if v.name in inputs
+        )
+
+    def _of_term(self, label: str) -> list[Row]:
+        products, observed = self._products(label), self._observed(inputs := self._inputs(label))
+        if not products:
+            is_image = any(v.kind == "image" and v.name in inputs for v in self.state.model.variables)
+            row: Row = {"level": "", "remark": "adjusted for" if is_image else CURVE}
+            return [row | {"variable": self._names(inputs)} | self._totals(observed)]
+        factors = max((item.factors for item in products), key=len)
+        names = [name for item in products for name in product_names(item.factors)]
+        variable: Row = {"variable": _TIMES.join(map(self._name, factors))}
+        return [variable | row for row in self._of_linear(factors, names, observed)]
+
+    def _of_linear(self, factors: tuple[Coded, ...], names: list[str], observed: Array) -> Iterator[Row]:
         if self.effects.loc[names].iloc[:, 0].isna().all() and not any(map(self._is_pruned, names)):
-            is_numeric = not all(one.levels for one in item.factors)
-            row: Row = {"level": "", "remark": CURVE if is_numeric else "no single effect"}
-            yield variable | row | self._totals(observed)
-        elif len(item.factors) == 1 and factor.reference is not None:
-            yield from (variable | row for row in self._of_levels(factor, observed))
-        elif len(item.factors) == 1 and self._is_indicator(factor):
-            yield from (variable | row for row in self._of_indicator(factor, observed))
+            is_numeric = not all(factor.levels for factor in factors)
+            yield {"level": "", "remark": CURVE if is_numeric else "no single effect"} | self._totals(
+                observed
+            )
+        elif len(factors) == 1 and factors[0].reference is not None:
+            yield from self._of_levels(factors[0], observed)
+        elif len(factors) == 1 and self._is_indicator(factors[0]):
+            yield from self._of_indicator(factors[0], observed)
         else:
-            totals = self._totals(observed) if len(names) == len(item.factors) == 1 else {}
-            yield from (variable | self._effect(name) | totals for name in names)
+            totals = self._totals(observed) if len(names) == len(factors) == 1 else {}
+            yield from (self._effect(name) | totals for name in names)
 
     def _of_levels(self, factor: Coded, observed: Array) -> Iterator[Row]:
         table, reference = self.table, factor.reference

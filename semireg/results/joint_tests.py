@@ -1,5 +1,6 @@
 """``Fit.anova``: a joint Wald test of each term. A posterior's mean and covariance serve as an estimate's."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,13 +30,21 @@ class Test(NamedTuple):
     p_value: float = np.nan
 
 
+class Hypothesis(NamedTuple):
+    """That ``rows @ weights`` is zero. ``df`` is NaN if that cannot be tested."""
+
+    rows: Array
+    df: float
+    is_flexible: bool = False
+
+
 def anova(state: FitState) -> Report:
     """Classes and causes are tested together. A formula of its own, as ``sigma=`` is, has its own rows."""
     return by_part(state, _anova) if state.model.family.own_formulas else _anova(state)
 
 
 def _anova(state: FitState) -> Report:
-    tests = joint_tests(state)
+    tests = {label: joint_test(state, [one]) for label, one in hypotheses(state).items()}
     notes = ["The statistic is F." if _is_f(state) else "The statistic is Wald's chi-square."]
     if any(len(item.factors) > 1 for item in state.model.linear.products):
         notes.append("Beside its interaction, a term is tested where the other is 0 or at its reference.")
@@ -47,9 +56,21 @@ def _anova(state: FitState) -> Report:
     return Report.of(table, state.model.modelled, notes=notes)
 
 
-def joint_tests(state: FitState) -> dict[str, Test]:
+def hypotheses(state: FitState) -> dict[str, Hypothesis]:
     """By label: the linear terms, and then every other term that has weights."""
-    return _linear_tests(state) | _flexible_tests(state) | dict.fromkeys(_untestable(state), Test())
+    untestable = Hypothesis(np.empty((0, state.model.layout.n_weights)), np.nan)
+    return _linear(state) | _flexible(state) | dict.fromkeys(_untestable(state), untestable)
+
+
+def joint_test(state: FitState, each: Sequence[Hypothesis]) -> Test:
+    """Of all these hypotheses together."""
+    rows, df = np.vstack([one.rows for one in each]), sum(one.df for one in each)
+    if not len(rows) or np.isnan(df):
+        return Test()
+    chi_square = _wald(state, rows)
+    if any(one.is_flexible for one in each):
+        chi_square = min(chi_square, _unrobust_wald(state, rows))
+    return _test(state, rows, chi_square, max(df, 1.0))
 
 
 def _untestable(state: FitState) -> list[str]:
@@ -57,35 +78,28 @@ def _untestable(state: FitState) -> list[str]:
     return [t.label for t in state.model.terms if not t.bare.has_test or (t.image_columns and memorised)]
 
 
-def _linear_tests(state: FitState) -> dict[str, Test]:
+def _linear(state: FitState) -> dict[str, Hypothesis]:
     linears = [part.state.model.linear for part in parts(state).values()] or [state.model.linear]
     columns = [(linear, j) for linear in linears for j in linear.coefficients.values()]
     labels = np.array([linear.owners[j].label for linear, j in columns], object)
     is_effect = np.array([not linear.constant[j] for linear, j in columns], bool)
     rows, is_kept = coefficients.rows(state), ~coefficients.pruned(state)
-    found = {}
-    for label in dict.fromkeys(labels[is_effect]):
-        own = rows[(labels == label) & is_kept]
-        # Pruned coefficients count in the df, since the data chose which to prune.
-        df = np.count_nonzero(labels == label)
-        found[label] = _test(state, own, _wald(state, own), df) if len(own) else Test()
-    return found
+    rows = np.pad(rows, ((0, 0), (0, state.model.layout.n_weights - rows.shape[1])))
+    # Pruned coefficients count in the df, since the data chose which to prune.
+    return {
+        label: Hypothesis(rows[(labels == label) & is_kept], int(np.sum(labels == label)))
+        for label in dict.fromkeys(labels[is_effect])
+    }
 
 
-def _flexible_tests(state: FitState) -> dict[str, Test]:
+def _flexible(state: FitState) -> dict[str, Hypothesis]:
     """A term that several predictors have is tested in all of them together."""
-    model = state.model
-    places, degrees = dict[str, list[int]](), dict[str, float]()
-    for (term, gamma), span in zip(state.terms_with_gamma(), model.spans, strict=True):
+    identity, found = np.eye(state.model.layout.n_weights), dict[str, Hypothesis]()
+    for (term, gamma), span in zip(state.terms_with_gamma(), state.model.spans, strict=True):
         if term.width and not isinstance(term.bare, Linear):
-            places.setdefault(term.label, []).extend(range(span.start, span.stop))
-            own = sum(_reference_df(state, *pair) for pair in zip(term.blocks, gamma, strict=True))
-            degrees[term.label] = degrees.get(term.label, 0.0) + own
-    found = {}
-    for label, own_places in places.items():
-        rows = np.eye(model.layout.n_weights)[own_places]
-        statistic = min(_wald(state, rows), _unrobust_wald(state, rows))
-        found[label] = _test(state, rows, statistic, max(degrees[label], 1.0))
+            rows, df, _ = found.get(term.label, Hypothesis(identity[:0], 0.0))
+            df += sum(_reference_df(state, *pair) for pair in zip(term.blocks, gamma, strict=True))
+            found[term.label] = Hypothesis(np.vstack([rows, identity[span]]), df, is_flexible=True)
     return found
 
 

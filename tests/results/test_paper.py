@@ -133,6 +133,15 @@ def test_the_table_names_variables_as_a_reader_would():
     assert "Odds ratio" in mle("malignant ~ 1", DATA).table().as_latex()
 
 
+def test_the_parts_of_a_curve_share_a_row_and_a_test():
+    formula = "malignant ~ age + I(age ** 2) + sex:site"
+    frame, peer = mle(formula, DATA).table().to_frame(), smf.logit(formula, DATA).fit(disp=False)
+    assert frame.variable.unique().tolist() == ["age", "sex \N{MULTIPLICATION SIGN} site"]
+    expected = peer.wald_test(np.eye(len(peer.params))[-2:], scalar=True).pvalue
+    assert frame.p_value[frame.variable == "age"].item() == pytest.approx(expected, rel=1e-4)
+    assert mle("malignant ~ size + s(size)", DATA).table().to_frame().p_value.item() < 0.001
+
+
 @pytest.mark.parametrize(
     ("numbers", "is_ratio", "text"),
     [
