@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
+from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError
 from semireg.inference.sampling import covariance_root
 from semireg.model.model import Design, Model
@@ -48,7 +50,10 @@ def average_row(model: Model) -> Design:
             values[0, span] = np.tile(
                 (linear.means - linear.shift) @ linear.scaling, term.width // linear.width
             )
-    return Design(values, model.zero_offset(1), model.zero_offset(1), np.zeros(1))
+    typical = {v.name: np.array([v.typical]) for v in model.variables if v.kind == "number"}
+    levels = {v.name: Levels(np.array([int(v.typical)]), v.levels) for v in model.variables if v.levels}
+    random = model.random_part.read(Table({**typical, **levels}, pd.RangeIndex(1)))
+    return Design(values, model.zero_offset(1), model.zero_offset(1), np.zeros(1), random=random)
 
 
 def updated(state: FitState, update: Update) -> FitState:

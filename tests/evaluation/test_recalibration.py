@@ -61,13 +61,18 @@ def test_every_family_predicts_the_new_clinic(family):
     assert_allclose(own(family, fit.recalibrate(new).params)["x"], own(family, fit.params)["x"])
 
 
-@pytest.mark.parametrize("terms", ["x + z + (1 | patient)", "x + mlp(z, hidden=2)", "x + s(z, k=4)"])
+@pytest.mark.parametrize(
+    "terms", ["x + z + (1 | patient)", "x + z + (z || patient)", "x + mlp(z, hidden=2)", "x + s(z, k=4)"]
+)
 def test_the_predictions_themselves_are_calibrated(terms):
     old, new = clinic(600, 0, spread=1.5), clinic(2000, 1, -1.5, 0.6, spread=1.5)
     new = new.assign(x=new.x.mask(new.index % 5 == 0))
     found = reloaded(mle(f"y ~ {terms}", old, missing="impute").recalibrate(new, slope=True))
     scores = found.evaluate(new, groups=False)["estimate"]
     assert_allclose(scores[["observed_expected", "calibration_slope"]], 1, atol=0.02)
+    centre = {"x": old.x.mean(), "z": old.z.mean()}
+    moved = logit(found.recalibrate(prevalence=0.05).predict(centre)) - logit(found.predict(centre))
+    assert_allclose(moved, logit(0.05) - logit(new.y.mean()), atol=0.02)
 
 
 def test_an_offset_keeps_its_coefficient_and_repeated_rows_add_no_precision():
