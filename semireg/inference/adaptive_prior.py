@@ -85,8 +85,9 @@ def _of_predictor(laplace: Laplace, columns: LinearColumns, k: int) -> _Adjustme
     weights, aux = laplace.mode[layout.weights], laplace.mode[layout.aux, None]
     term, constant = columns.term[own_columns], columns.constant[own_columns]
     covariance: Array = laplace.covariance[layout.weights, layout.weights][own_columns][:, own_columns]
-    same_term: Array = np.equal.outer(term, term).astype(float)
-    term_precision = newton.inverse(covariance * same_term)
+    joint = np.bincount(term)[term] > 1  # the columns whose term has others
+    same_term: Array = np.equal.outer(term[joint], term[joint]).astype(float)
+    term_precision = newton.inverse(covariance[joint][:, joint] * same_term)
     # Cutpoints lie on the link scale, and are inflated with the coefficients.
     aux_moves = _STEP * np.eye(layout.n_aux if family.intercept_absorbed_by and not family.normal_aux else 0)
 
@@ -104,7 +105,8 @@ def _of_predictor(laplace: Laplace, columns: LinearColumns, k: int) -> _Adjustme
         by_eta = ((family.curvature(response, eta + _STEP, aux) - here) * response.weights)[:, 0] / _STEP
         influence = x @ covariance
         variance = np.einsum("ij,ij->i", influence, x)  # of each row's place on the link scale
-        term_variance = (influence * (influence @ term_precision)) @ same_term
+        term_variance, together = influence**2 / covariance.diagonal(), influence[:, joint]
+        term_variance[:, joint] = (together * (together @ term_precision)) @ same_term
         total += information.sum()
         sums += information @ x
         squares += information @ (x * x)

@@ -21,6 +21,7 @@ from semireg.util.arrays import Array
 
 type LogDensity = Callable[[Array], tuple[Array, Array]]
 
+TOLERANCE = 1e-4  # of the ELBO, for each coordinate
 _STEPS_BY_ROUND = (10, *[25] * 10, *[100] * 10)
 _LONGEST_SHAPE_STEP = 1.5  # in any of ``phi``, in one round
 _GRID = np.linspace(-8, 8, 1025)
@@ -117,7 +118,7 @@ def fit_flow(
     z: Array,
     degree: int,
     meanfield: bool = False,
-    tolerance: float = 1e-4,
+    tolerance: float = TOLERANCE,
     step: Callable[[], object] = lambda: None,
 ) -> tuple[Flow, bool]:
     """Maximise the ELBO over the fixed draws ``z``. Also returns whether it converged.
@@ -138,6 +139,12 @@ def fit_flow(
     return flow, False
 
 
+def _logdet_and_inverse(matrix: Array, is_diagonal: bool) -> tuple[float, Array]:
+    if is_diagonal:
+        return np.log(np.abs(matrix.diagonal())).sum(), np.diag(1 / matrix.diagonal())
+    return np.linalg.slogdet(matrix)[1], np.linalg.inv(matrix)
+
+
 class _Search:
     """L-BFGS steps from ``start``. The two bases are taken at the fixed draws: (size, draws, degree + 1)."""
 
@@ -145,7 +152,7 @@ class _Search:
         self, log_density: LogDensity, start: Flow, slopes: Array, curves: Array, meanfield: bool
     ) -> None:
         self.log_density, self.start, self.slopes, self.curves = log_density, start, slopes, curves
-        self.size, count, terms = curves.shape
+        (self.size, count, terms), self.meanfield = curves.shape, meanfield
         self.frame = start.independent_components()[0]
         self.sd = np.sqrt(_MASS @ start._on_grid()[1] ** 2)
         self.directions = _tables(terms - 1)[2]
@@ -197,18 +204,16 @@ class _Search:
         h = (self.curves @ weights[..., None])[..., 0].T
         stretch, rotation = (self.slopes @ weights[..., None])[..., 0], (linear_map - linear_map.T) / 2
         value, slope = self.log_density(self.start.shift + (shift + h @ linear_map.T) @ self.frame.T)
-        slope = slope @ self.frame
+        slope, (logdet, inverse) = slope @ self.frame, _logdet_and_inverse(linear_map, self.meanfield)
         elbo = (
             value.mean()
             + np.log(stretch).sum() / count
-            + np.linalg.slogdet(linear_map)[1]
+            + logdet
             - self.rotation_penalty * (rotation**2).sum()
         )
         if not (np.isfinite(elbo) and np.isfinite(slope).all()):
             return self.lowest + 1e3, np.zeros_like(x)
-        by_linear_map = (
-            slope.T @ h / count + np.linalg.inv(linear_map).T - 2 * self.rotation_penalty * rotation
-        )
+        by_linear_map = slope.T @ h / count + inverse.T - 2 * self.rotation_penalty * rotation
         by_weights = (slope @ linear_map).T[:, None] @ self.curves + (1 / stretch)[:, None] @ self.slopes
         by_shape = (by_weights[:, 0] * weights / count) @ self.directions
         gradient = np.concatenate([slope.mean(0), by_linear_map[self.free] / np.sqrt(2), by_shape.ravel()])

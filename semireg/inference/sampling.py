@@ -33,6 +33,17 @@ def normal_draws(count: int, size: int, seed: int) -> Array:
     return draws
 
 
+def stratified_draws(count: int, size: int, seed: int) -> Array:
+    """Antithetic pairs, (count, size), in which each column holds the same evenly spread normal values.
+
+    They serve where there are too few draws to make the columns uncorrelated.
+    """
+    rng, values = np.random.default_rng(seed), ndtri(0.5 + (np.arange(count // 2) + 0.5) / count)
+    half = rng.permuted(np.tile(values[:, None] / np.sqrt(np.mean(values**2)), size), axis=0)
+    half *= rng.choice([-1, 1], half.shape)
+    return np.vstack([half, -half])
+
+
 def _whiten(half: Array) -> Array:
     return half @ matrix_power(half.T @ half / len(half), -0.5)
 

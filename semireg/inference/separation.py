@@ -8,7 +8,7 @@ from semireg.inference import newton
 from semireg.inference.laplace import Laplace, approximate
 from semireg.util.arrays import Array
 
-_SMALL_PRIOR_SHARE = 0.02  # the number of weights that the prior determines
+_SMALL_PRIOR_SHARE = 0.02  # of the precision, in any direction
 _LARGE_VARIANCE = 100.0
 _STILL_MOVING = 0.01  # on the link scale
 
@@ -23,7 +23,8 @@ def runaway_direction(laplace: Laplace) -> Array | None:
     # Along such a direction the data say little beside the prior, or nothing; most fits end here.
     covariance: Array = laplace.covariance[linear, linear]
     prior_precision: Array = laplace.precision - laplace.fit.information
-    prior_share = np.vdot(covariance, prior_precision[linear, linear])
+    shares: Array = covariance @ prior_precision[linear, linear]
+    prior_share = np.sqrt(abs(np.vdot(shares, shares.T)))  # at least the largest eigenvalue
     if (
         prior_share < _SMALL_PRIOR_SHARE
         and covariance.diagonal().max() < _LARGE_VARIANCE

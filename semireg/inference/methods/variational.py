@@ -7,8 +7,9 @@ from scipy.linalg import eigvalsh
 from scipy.special import softmax
 
 from semireg.errors import check_count, check_flag
+from semireg.inference import hamiltonian
 from semireg.inference.diagnostics import pareto_k
-from semireg.inference.flow import Flow, fit_flow
+from semireg.inference.flow import TOLERANCE, Flow, fit_flow
 from semireg.inference.importance import (
     effective_size,
     limit_error,
@@ -20,7 +21,7 @@ from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, Method, Run, Solution
 from semireg.inference.multilevel.stand_in import StandIn, stand_in
 from semireg.inference.posterior import DRAWS, IndependentComponents, Posterior
-from semireg.inference.sampling import normal_draws, power_of_two
+from semireg.inference.sampling import normal_draws, power_of_two, stratified_draws
 from semireg.inference.subsampling import SubsampledLikelihood, subsample
 from semireg.inference.target import Coordinates, Target, coordinates
 from semireg.util.arrays import Array, Device, chunks, torch_device
@@ -35,6 +36,15 @@ _CHEAP, _COSTLY = 1_000, 20_000
 _MOST_FIXED, _FEWEST_FIXED, _FEWEST_FIXED_IF_COSTLY = 2048, 256, 128
 _FIXED_A_COORDINATE = 4  # with fewer draws, the flow overfits them
 _CHECKED, _CHECKED_IF_COSTLY = 2048, 512  # fresh draws for the diagnostics
+
+# With more parameters, the entries of a linear map would outnumber what any affordable draws can fit. The map
+# then stays the Laplace approximation's, and only each of its axes is moved, scaled and shaped.
+MANY_PARAMETERS = 80
+_ROUGH = 1e-3  # a tolerance that matches the noise of its fewer draws
+_NEAR_ENOUGH = 0.5  # an efficiency that is high for so many
+_LARGEST_MISFIT = 0.1  # the SD of the log weights, over the root of the parameters' number
+_FEWEST_EFFECTIVE = 400  # Hamiltonian draws
+_HAMILTONIAN_BUDGET = 2_000_000  # the cost of a draw times the parameters; about 15 seconds in all
 
 CORRECTING = 32_768  # draws that are importance-resampled where the flow alone falls short
 _CORRECTING_BUDGET = 10**8
@@ -93,14 +103,16 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
     cheaper = stand_in if laplace.regression.groupings else subsample
     space, likelihood = coordinates(laplace, meanfield), cheaper(laplace, np.random.default_rng(run.seed))
     cost = likelihood.sample.cost + _COORDINATE_COST * space.size
-    fewest = max(
-        _FEWEST_FIXED if cost < _COSTLY else _FEWEST_FIXED_IF_COSTLY, _FIXED_A_COORDINATE * space.size
-    )
-    count = power_of_two(max(min(_STEP_BUDGET / cost, _MOST_FIXED), fewest))
+    fewest = _FEWEST_FIXED if cost < _COSTLY else _FEWEST_FIXED_IF_COSTLY
+    is_large = space.size > MANY_PARAMETERS
+    wanted = max(min(_STEP_BUDGET / cost, _MOST_FIXED), fewest, _FIXED_A_COORDINATE * space.size)
+    count, tolerance = (fewest, _ROUGH) if is_large else (power_of_two(wanted), TOLERANCE)
     target = Target(laplace, _placed(likelihood, run.device, count * cost), space)
     with bar("variational fit", None, run.progress) as progress:
-        fixed = normal_draws(count, space.size, run.seed + 1)
-        flow, converged = fit_flow(target.evaluate, fixed, degree, meanfield, step=progress.update)
+        fixed = (stratified_draws if is_large else normal_draws)(count, space.size, run.seed + 1)
+        flow, converged = fit_flow(
+            target.evaluate, fixed, degree, meanfield or is_large, tolerance, progress.update
+        )
     z = normal_draws(DRAWS, space.size, run.seed)
     posterior = _posterior(laplace, space, flow, flow.transform(z))
     log_weights = _check(target, flow, z[: _CHECKED if cost < _COSTLY else _CHECKED_IF_COSTLY])
@@ -109,9 +121,18 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
     enough = _LOW_EFFICIENCY_IF_CHEAP if cost < _CHEAP else _LOW_EFFICIENCY
     falls_short = np.abs(flow.independent_components()[1]).max() > _SKEWED or efficiency < enough
     fault = ""
-    if efficiency < (_EXACT_ENOUGH if degree else _GAUSSIAN_ENOUGH):
+    if is_large and efficiency < _NEAR_ENOUGH:
+        # Weights over so many parameters degenerate even where each marginal is right.
+        if log_weights.std() > _LARGEST_MISFIT * np.sqrt(space.size):
+            fault = "the posterior is far from normal, so a 95% limit may be off by 0.3 SD or more"
+    elif efficiency < (_EXACT_ENOUGH if degree else _GAUSSIAN_ENOUGH):
         fault = _fault(laplace, posterior.draws[: len(log_weights)], log_weights)
-    if degree and not meanfield and (falls_short or fault) and cost * CORRECTING < _CORRECTING_BUDGET:
+    if degree and not meanfield and is_large:
+        if (fault or efficiency < _NEAR_ENOUGH) and likelihood.sample.cost * space.size < _HAMILTONIAN_BUDGET:
+            moved, ess = _moved(laplace, target, flow, z[: hamiltonian.CHAINS], run)
+            if ess > _FEWEST_EFFECTIVE:
+                posterior, fault, diagnostics["ess"] = moved, "", ess
+    elif degree and not meanfield and (falls_short or fault) and cost * CORRECTING < _CORRECTING_BUDGET:
         # With very few events the posterior bends, which no linear map follows. Weighting the draws does.
         z = normal_draws(CORRECTING, space.size, run.seed)
         log_weights = _log_weights(target, flow, z)
@@ -136,6 +157,23 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         )
         notices = (Notice("poor_approximation", text),)
     return Solution(posterior, diagnostics, converged, notices)
+
+
+def _moved(laplace: Laplace, target: Target, flow: Flow, z: Array, run: Run) -> tuple[Posterior, float]:
+    """The posterior by Hamiltonian chains that start at the flow's draws, and their effective number."""
+    sds = flow.independent_components()[0].diagonal()
+
+    def log_density(point: Array) -> tuple[Array, Array]:
+        value, gradient = target.evaluate(flow.shift + sds * point)
+        return value, sds * gradient
+
+    with bar("Hamiltonian correction", None, run.progress) as progress:
+        chains = hamiltonian.sample(
+            log_density, (flow.transform(z) - flow.shift) / sds, run.seed, progress.update
+        )
+    theta, log_sds = target.space.parameters(flow.shift + sds * np.vstack(list(chains)))
+    ess = hamiltonian.effective_draws(reported_values(laplace, theta).reshape(*chains.shape[:2], -1))
+    return Posterior.from_draws(theta, laplace.block_sds(log_sds), len(chains)), ess
 
 
 def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
