@@ -13,6 +13,7 @@ import semireg
 from semireg.storage.archive import FORMAT
 
 FOLDER = Path(__file__).with_name("saved")
+WAVES = " + ".join(["size", *(f"np.sin({step} * age)" for step in range(1, 401))])  # more columns than rows
 MODELS = {
     "bernoulli": ("malignant ~ scale(age) * sex + C(site, Sum) + bs(size, df=4)", {"missing": "impute"}),
     "ordinal": ("grade ~ poly(size, 2) + s(age, k=4, by=sex)", {"method": "gauss_vi"}),
@@ -32,6 +33,7 @@ MODELS = {
         "malignant ~ size + (1 | patient) + (size | centre)",
         {"method": "mle", "family": "bernoulli"},
     ),
+    "wide": ("thickness ~ " + WAVES, {"method": "evidence_ard", "family": "gaussian"}),
     "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
     "cnn_window": ("malignant ~ age + cnn(slice, window=(-900, 0), size=8, members=1, epochs=3)", {}),
     "cnn_volume_lists": ("malignant ~ age + cnn(scans, volume=True, size=4, members=1, epochs=3)", {}),

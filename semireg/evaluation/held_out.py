@@ -237,7 +237,7 @@ def score_design(state: FitState, design: Design, response: Response, codes: Arr
 def relative_hazards(state: FitState, design: Design) -> Array:
     """Each row's log hazard ratio against the average training row, (rows, causes)."""
     model, weights = state.model, state.posterior.mean[state.model.layout.weights].copy()
-    weights[model.layout.linear] *= np.tile(~model.linear.constant, len(model.membership))
+    weights[model.layout.linear] *= np.tile(~model.linear.constant_weights, len(model.membership))
     return np.atleast_2d(design.offset + model.link(design.values, weights)).T
 
 

@@ -19,7 +19,7 @@ from semireg.formula.syntax import MAX_DEPTH
 
 type Product = tuple[Factor | Call, ...]
 
-MAX_TERMS = 2_000
+MAX_TERMS, _MAX_PRODUCTS = 25_000, 2_000  # the latter from one operator that multiplies terms
 _MAX_TOKENS = 4 * MAX_TERMS
 _MAX_ORDERINGS = 50_000  # formulaic expands a power by walking every ordering of its terms
 _PARSER = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
@@ -90,7 +90,7 @@ def _check_operators(tree: Any, dot_size: int, labels: dict[str, str]) -> None:
                 )
             power = int(words[1])
             count = sum(comb(sizes[0], order + 1) for order in range(power))
-            if count <= MAX_TERMS and sizes[0] ** power > _MAX_ORDERINGS:
+            if count <= _MAX_PRODUCTS and sizes[0] ** power > _MAX_ORDERINGS:
                 raise SemiregError(
                     f"{sizes[0]} terms to the power {power} have more than the limit of {_MAX_ORDERINGS:,} "
                     "orderings. Write the interactions with * or :."
@@ -109,6 +109,6 @@ def _check_operators(tree: Any, dot_size: int, labels: dict[str, str]) -> None:
             count = sizes[0] * sizes[1]
         else:
             count = sizes[0] * sizes[1] + sum(sizes)
-        if count > MAX_TERMS:
-            raise SemiregError(f"the formula expands to more than the limit of {MAX_TERMS:,} terms.")
+        if count > (most := MAX_TERMS if symbol in ("+", "-", ".") else _MAX_PRODUCTS):
+            raise SemiregError(f"the formula expands to more than the limit of {most:,} terms.")
         counts[id(node)] = count

@@ -12,7 +12,9 @@ from semireg.inference.likelihood import Likelihood, QuadraticApproximation, Row
 from semireg.inference.merging import likelihood_of
 from semireg.inference.multilevel.moments import Effects
 from semireg.inference.regression import Regression
+from semireg.inference.uninformed import informed, uninformed, widened_laplace
 from semireg.util.arrays import Array
+lazy from semireg.inference.crowded import approximate_crowded, is_crowded
 
 _MOST_ROUNDS = 100  # of finding the mode and then updating the prior's SDs
 # Newton's tolerances, as squared distances in standard errors. Only a point estimate is read to many digits.
@@ -70,6 +72,10 @@ def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace
 
     The search goes on from an ``earlier`` fit of the same likelihood under another prior, if there is one.
     """
+    if len(uninformed(regression)):
+        return widened_laplace(approximate(informed(regression), bayesian), regression)
+    if is_crowded(regression, bayesian):
+        return approximate_crowded(regression, bayesian)
     prior, weights = BlockPrior(regression, bayesian), regression.layout.weights
     likelihood = earlier.likelihood if earlier else likelihood_of(regression)
     point = earlier.mode if earlier else _start(regression, likelihood, prior)

@@ -17,7 +17,7 @@ def runaway_direction(laplace: Laplace) -> Array | None:
     """A direction of the linear weights along which the likelihood rises for ever, if there is one."""
     regression = laplace.regression
     size = regression.layout.n_linear
-    if size == 0 or regression.family.least_squares:
+    if size == 0 or regression.family.least_squares or size >= len(regression.response):
         return None
     linear = regression.layout.linear
     # Along such a direction the data say little beside the prior, or nothing; most fits end here.

@@ -1,7 +1,7 @@
 """Each training row's link scale, as a fit without that row's fold would give it.
 
 A regression with fixed priors takes one Newton step from its mode. Learnt priors are learnt again, and an
-``mlp()`` is trained again. Images keep their held-out readings.
+``mlp()`` is trained again, as a wide table is screened again. Images keep their held-out readings.
 """
 
 from dataclasses import dataclass, replace
@@ -15,18 +15,19 @@ from semireg.data.table import Levels
 from semireg.inference.laplace import approximate, row_information
 from semireg.inference.merging import likelihood_of
 from semireg.inference.regression import Regression
-from semireg.terms.base import FitContext, Learner, Learnt
+from semireg.terms.base import FitContext, Learner, Learnt, Stage
 from semireg.util.arrays import Array
 
 FOLDS, NETWORK_FOLDS = 10, 5
 _UNDETERMINED = 1e-6  # the share of the information on a direction below which the other folds have none
+_MOST_FOR_A_STEP = 0.5  # weights for each row; with more, one step leaves part of a row's own pull
 _VAGUE = 10.0  # a prior SD, in effect scales
 MOST_RANKED = 2000  # rows, of which ``instability`` needs only a sample
 
 
 @dataclass(frozen=True)
 class Network:
-    """A tabular network: its learner, what that learnt from, and what it ``learnt`` for each predictor."""
+    """A tabular network or a screening: its learner, what that learnt from, and what it ``learnt``."""
 
     learner: Learner
     context: FitContext
@@ -45,7 +46,11 @@ class Network:
 
     def retrained(self, regression: Regression, rows: Array) -> Regression:
         """``regression``, with this term's columns from a network that has seen only ``rows``."""
-        terms = [one.term for one in self.learner.learn(self.context.take(rows)).learnt]
+        again = self.learner.learn(self.context.take(rows))
+        terms = [one.term for one in again.learnt]
+        if self.learner.stage is Stage.LINEAR:
+            end = self.context.regression.width + sum(one.term.width for one in self.learnt)
+            regression = _with_leading_prior(regression, again.regression, end)
         new, before = [term.columns(self.context.table) for term in terms], self.context.regression
         old_blocks = [block for one in self.learnt for block in one.term.blocks]
         left, _, right = np.hsplit(
@@ -60,6 +65,16 @@ class Network:
             - sum(one.columns.offset for one in self.learnt),
             blocks=(*before.blocks, *(block for term in terms for block in term.blocks), *later_blocks),
         )
+
+
+def _with_leading_prior(regression: Regression, leading: Regression, end: int) -> Regression:
+    """With the linear weights of ``leading`` in place of the first ``end``."""
+    return replace(
+        regression,
+        prior_map=linalg.block_diag(leading.prior_map, regression.prior_map[end:, end:]),
+        prior_mean=np.append(leading.prior_mean, regression.prior_mean[end:]),
+        start=np.append(leading.start, regression.start[end:]),
+    )
 
 
 class Shifts(NamedTuple):
@@ -116,7 +131,8 @@ class CrossFitting:
         """Every row's link scale under the fit to the rows that are not ``held``."""
         regression = self.regression
         is_crossed = len(regression.groupings) > 1  # then no fold's likelihood is a part of the whole
-        if not (self.networks or is_crossed or any(block.learnt for block in regression.blocks)):
+        is_crowded = regression.width > _MOST_FOR_A_STEP * len(held)
+        if not (self.networks or is_crossed or is_crowded or any(b.learnt for b in regression.blocks)):
             return regression.link(self._newton_step(held))
         for network in reversed(self.networks):  # the last first, so that the others' columns stay in place
             regression = network.retrained(regression, ~held)

@@ -14,6 +14,7 @@ from semireg.inference.dependence import allow_for_dependence
 from semireg.inference.design_effect import tuned
 from semireg.inference.laplace import Laplace, approximate
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
+from semireg.inference.methods.solving import solve
 from semireg.inference.multilevel.effect_draws import effect_draws
 from semireg.inference.pooling import pooled_solution
 from semireg.inference.posterior import Posterior
@@ -132,7 +133,7 @@ def fit_model(
         blocks=laplace.regression.blocks,
         gamma=laplace.gamma,
         sampler=solution.sampler,
-        disclosures=problem.disclosures,
+        disclosures=(*problem.disclosures, *(reason for term in terms for reason in term.bare.disclosures)),
         observations=None if sample.table.counts is None else sample.table.observations,
         events=_events(problem),
         memorised=training.memorised,
@@ -165,7 +166,7 @@ def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> F
 
 def _solve(laplace: Laplace, problem: Problem, method: Method, run: Run) -> Solution:
     solution = allow_for_dependence(
-        method.solve(laplace, run), laplace, problem.clusters, problem.sample.table.sampled
+        solve(method, laplace, run), laplace, problem.clusters, problem.sample.table.sampled
     )
     posterior, notices = solution.posterior, solution.notices
     if not np.isfinite(posterior.covariance).all():

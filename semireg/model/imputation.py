@@ -22,7 +22,7 @@ from semireg.families.response import Response
 from semireg.families.risk_sets import RiskSets
 from semireg.families.survival import TimeToEvent
 from semireg.formula.parser import Formula
-from semireg.inference.regression import Regression
+from semireg.inference.regression import MAX_COLUMNS, Regression
 from semireg.model.model import image_readings
 from semireg.terms.base import FitContext, Term
 from semireg.terms.group_effects import group_levels
@@ -61,6 +61,11 @@ class Imputation:
                     "Remove it from the formula."
                 )
         names = [variable.name for variable in sample.variables if variable.kind != "image"]
+        if len(names) >= min(table.observations, MAX_COLUMNS):
+            raise SemiregError(
+                f"missing='impute' cannot predict a gap from {len(names) - 1:,} other columns in "
+                f"{table.size:,} rows. Drop columns, or fill the gaps before fitting."
+            )
         regressors = tuple(Regressor.learn(name, table, roles[name] == "discrete") for name in names)
         groupings = [group_levels(table, (name,)).codes for name in [*formula.grouping(), groups] if name]
         finest = max(groupings, key=np.max, default=None)

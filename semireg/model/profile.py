@@ -4,6 +4,7 @@ import numpy as np
 
 from semireg.data.schema import Variable
 from semireg.data.table import Table
+from semireg.inference.regression import MAX_COLUMNS
 from semireg.inference.sampling import matrix_power
 from semireg.util.arrays import Array
 from semireg.util.records import Record, has_shape, require
@@ -12,11 +13,15 @@ FLAGGED = 0.005  # the share of ordinary rows
 FAR = 8.0  # this many SDs out in one column is always flagged
 _NEAREST_FLAG = 3.0  # a Mahalanobis distance; nothing nearer is flagged
 _MOST_ROWS = 50_000
+_OVERFIT = 4  # a new row's squared z-scores have a mean of about 1 + 4 / rows, and a training row's of 1
 _RIDGE = 1e-3  # on the correlations, which may be singular
 
 
 class TableProfile(Record, tag="table_profile"):
-    """Scores above 1 are flagged. ``whitening`` is scaled so that 1 is a rare Mahalanobis distance."""
+    """Scores above 1 are flagged. ``whitening`` is scaled so that 1 is a rare Mahalanobis distance.
+
+    For a table with more columns than rows it is a vector, and correlations are left out.
+    """
 
     names: tuple[str, ...]
     means: Array
@@ -32,20 +37,23 @@ class TableProfile(Record, tag="table_profile"):
         values = _matrix(sample, names)
         count, means, sds = len(values), values.mean(0), values.std(0)
         values = (values - means) / sds
-        whitening = matrix_power(values.T @ values / count + _RIDGE * np.eye(len(names)), -0.5)
-        square = ((values @ whitening) ** 2).sum(1)
-        held_out = count * square / (count - 1 - square).clip(1e-9)  # each row's distance from all the others
+        if len(names) >= min(count, MAX_COLUMNS):  # too many for their correlations to be learnt
+            whitening, held_out = np.ones(len(names)), (values**2).sum(1) * (1 + _OVERFIT / count)
+        else:
+            whitening = matrix_power(values.T @ values / count + _RIDGE * np.eye(len(names)), -0.5)
+            square = ((values @ whitening) ** 2).sum(1)
+            held_out = count * square / (count - 1 - square).clip(1e-9)  # each row's distance from the others
         cut = np.sqrt(np.quantile(held_out, 1 - FLAGGED, method="higher"))
         return cls(names, means, sds, whitening / max(cut, _NEAREST_FLAG))
 
     def validate(self) -> None:
         count = len(self.names)
         moments = has_shape(self.means, count) and has_shape(self.sds, count)
-        require(moments and has_shape(self.whitening, count, count), "moments")
+        require(moments and has_shape(self.whitening, *[count] * min(self.whitening.ndim or 1, 2)), "moments")
 
     def score(self, table: Table) -> Array:
         values = (_matrix(table, self.names) - self.means) / self.sds
-        whitened = values @ self.whitening
+        whitened = values @ self.whitening if self.whitening.ndim == 2 else values * self.whitening
         return np.maximum(
             np.sqrt(np.einsum("ij,ij->i", whitened, whitened)), np.abs(values).max(1, initial=0) / FAR
         )

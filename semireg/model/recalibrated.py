@@ -37,8 +37,7 @@ def constant_weights(model: Model) -> Array:
         if isinstance(linear := term.bare, Linear):
             if not linear.constant.any():
                 raise SemiregError("recalibrate() changes the intercept, and this model has none.")
-            own = np.linalg.solve(linear.to_user, 1.0 * linear.constant)
-            weights[span] = np.tile(own, term.width // linear.width)
+            weights[span] = np.tile(linear.constant_weights, term.width // linear.width)
     return model.membership * weights
 
 

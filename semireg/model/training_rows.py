@@ -56,6 +56,7 @@ class TrainingRows:
             Network.of(learner, before, after)
             for learner, before, after in steps
             if learner.stage is Stage.NETWORK
+            or any(one.term.bare.is_screened for one in after.learnt[len(before.learnt) :])
         )
         cross_fitting = CrossFitting(
             laplace.regression,

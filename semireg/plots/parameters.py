@@ -13,6 +13,7 @@ from semireg.plots.canvas import AxesArray, Panels
 from semireg.results import coefficients
 from semireg.results.by_part import flat
 
+_MOST_RANKED = 50  # pruned inputs past this rank are not drawn
 _BANDWIDTH = 0.22  # of a posterior's density, in SDs
 _TAIL, _POINTS = 0.0005, 200  # a density is drawn between these tails of the draws, at this many points
 
@@ -60,6 +61,7 @@ def relevance(state: FitState, ax: Axes | None) -> Axes:
     table = coefficients.relevance(state)
     if table.empty:
         raise SemiregError("this model has no input with a relevance.")
+    table = table[~table["pruned"] | (table["rank"] <= _MOST_RANKED)]
     ax = canvas.axes(ax, 5.0, 1.0 + 0.26 * len(table))
     rows = np.arange(len(table))
     ax.barh(rows, (table["alpha"] ** -0.5).mask(table["pruned"], 0.0), 0.65, color=canvas.COLOURS[0])

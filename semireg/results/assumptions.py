@@ -33,7 +33,7 @@ def proportional_odds(state: FitState, training: TrainingRows) -> Test | None:
     model, fitting = state.model, training.cross_fitting
     design, response = fitting.regression.design, fitting.regression.response
     effects = [design[:, span] @ fitting.mode[span] for span in model.spans[1:]]
-    columns = np.column_stack([design[:, model.layout.linear][:, ~model.linear.constant], *effects])
+    columns = np.column_stack([design[:, model.layout.linear][:, ~model.linear.constant_weights], *effects])
     columns = columns[:, columns.std(0) > _TOLERANCE]
     x, weights = np.column_stack([np.ones(len(design)), columns / columns.std(0)]), response.weights
     above = response.value > np.arange(len(model.family.class_names) - 1)[:, None]

@@ -78,12 +78,17 @@ def _tested_columns(state: FitState, values: Array) -> dict[str, Array]:
     """Each linear term's own columns, and each other term's fitted effect."""
     found: dict[str, Array] = {}
     for term, span in state.model.placed_terms():
+        columns, weights = values[:, span], state.posterior.mean[span]
         if isinstance(term, Linear):
-            raw = values[:, span] @ np.linalg.inv(term.scaling)
+            linear, count = term.individual, len(term.individual.names)
+            raw = columns[:, :count] @ np.linalg.inv(linear.scaling)
             found |= {
-                label: raw[:, own] for label, own in term.columns_by_term.items() if not term.constant[own[0]]
+                label: raw[:, own]
+                for label, own in linear.columns_by_term.items()
+                if not linear.constant[own[0]]
             }
-        elif (effect := values[:, span] @ state.posterior.mean[span]).std() > _CONSTANT:
+            columns, weights = columns[:, count:], weights[count:]  # those that a wide table pools
+        if (effect := columns @ weights).std() > _CONSTANT:
             found[term.label] = effect[:, None]
     return {label: (x - x.mean(0)) / x.std(0) for label, x in found.items()}
 

@@ -1,5 +1,7 @@
 """What the summary of a fit says."""
 
+from itertools import compress
+
 import numpy as np
 
 from semireg.data.rows import DROPPED_ROWS, counts
@@ -11,6 +13,7 @@ from semireg.results.document import Section, Summary
 from semireg.results.sensitivity import adjustments
 
 _PLAIN = (1e-3, 1e5)  # numbers outside this range get an exponent
+_MOST_PRUNED = 50  # coefficients that are listed one by one
 _FIXED = 1e-9  # a scale whose SD is less than this share of it was held at its estimate
 
 
@@ -44,7 +47,9 @@ def _about(state: FitState) -> Section:
     ):
         priors += "; half-t(3) on SDs and other scales"
     found = [
-        f"{name} {value:,.0f}" if name in ("ess", "divergences", "resampled_from") else f"{name} {value:.3f}"
+        f"{name} {value:,.0f}"
+        if name in ("ess", "divergences", "resampled_from", "exact_draws")
+        else f"{name} {value:.3f}"
         for name, value in details.diagnostics.items()
         if name != "importance_efficiency"
     ]
@@ -92,6 +97,8 @@ def _coefficients(state: FitState, bounds: list[float]) -> Section:
             map(flat, found.index), found.to_numpy(), coefficients.pruned(state), strict=True
         )
     ]
+    if (is_off := coefficients.pruned(state)).sum() > _MOST_PRUNED:
+        rows = [*compress(rows, ~is_off), [f"{is_off.sum():,} more", "pruned", "", "", ""]]
     if df is not None:
         letter = "t" if df < np.inf or state.posterior.df_varies else "z"
         header[3:3] = [letter, f"P>|{letter}|"]

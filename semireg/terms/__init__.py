@@ -1,6 +1,6 @@
 """The kinds of term. Importing a term's module registers its learner."""
 
-from semireg.terms import cnn, linear_learner, mlp, offset, random_effects, smooth, strata, surface
+from semireg.terms import cnn, linear_learner, mlp, offset, random_effects, smooth, strata, surface, wide
 from semireg.terms.base import TERMS, Learner, Term
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "smooth",
     "strata",
     "surface",
+    "wide",
 ]

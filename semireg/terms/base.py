@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
+from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -113,7 +114,7 @@ class Term(Record):
         """The term with any networks running on this torch device."""
         return self
 
-    @property
+    @cached_property
     def inputs(self) -> frozenset[str]:
         """The data columns that it reads."""
         return frozenset(self.image_columns).union(*(e.columns for e in self.expressions))
@@ -129,12 +130,22 @@ class Term(Record):
         return True
 
     @property
+    def is_screened(self) -> bool:
+        """Whether the outcome chose its columns, so that held-out predictions must choose them again."""
+        return False
+
+    @property
     def converged(self) -> bool:
         """Whether any training of its own converged."""
         return True
 
     @property
     def notices(self) -> tuple[Notice, ...]:
+        return ()
+
+    @property
+    def disclosures(self) -> tuple[str, ...]:
+        """What a file would reveal of single patients, where only the fitted term can tell."""
         return ()
 
     @property

@@ -23,10 +23,10 @@ MAX_CELLS = 1_000_000_000
 _MANY_LEVELS, _ROWS_A_LEVEL = 10, 2
 
 
-def check_width(what: str, rows: int, columns: int) -> None:
-    if columns > MAX_COLUMNS or rows * columns > MAX_CELLS:
+def check_width(what: str, rows: int, columns: int, most: int = MAX_COLUMNS) -> None:
+    if columns > most or rows * columns > MAX_CELLS:
         raise SemiregError(
-            f"{what} would need {columns:,} columns of {rows:,} rows; the limits are {MAX_COLUMNS:,} columns "
+            f"{what} would need {columns:,} columns of {rows:,} rows; the limits are {most:,} columns "
             f"and {MAX_CELLS:,} cells. Merge levels or drop terms; for patients or sites, write (1 | group)."
         )
 

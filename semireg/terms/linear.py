@@ -1,14 +1,17 @@
 """The intercept and all linear terms, on internal columns that do not depend on units or origin."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from math import prod
+from typing import Self
 
 import numpy as np
 
 from semireg.data.table import Table, Values
 from semireg.formula.expression import Expression
 from semireg.inference.evidence import PRUNED
+from semireg.inference.regression import Block
 from semireg.terms.base import Columns, Description, Relevance, Term
 from semireg.terms.coding import INTERCEPT, Coded, product_columns, product_names
 from semireg.util.arrays import Array, chunks
@@ -85,6 +88,39 @@ class Linear(Term, tag="term.linear"):
         """Marks the columns that sum to one, if there are such."""
         return constant_columns(self.products)
 
+    @property
+    def constant_weights(self) -> Array:
+        """Marks the weights of those columns."""
+        own = self.individual.constant
+        return np.pad(own, (0, self.scaling.shape[1] - len(own)))
+
+    @property
+    def individual(self) -> Linear:
+        """The terms that have a weight for each column. Those weights come first."""
+        return self
+
+    @property
+    def inputs_by_weight(self) -> tuple[frozenset[str], ...]:
+        """The data columns behind each weight; none for the intercept, nor for a mix of many terms."""
+        own = tuple(owner.inputs for owner in self.individual.owners)
+        return own + (frozenset(),) * (self.scaling.shape[1] - len(own))
+
+    def with_blocks(self, blocks: tuple[Block, ...]) -> Self:
+        return replace(self, blocks=blocks)
+
+    @property
+    def estimated(self) -> list[tuple[Expression, ...]]:
+        """The factors of each product."""
+        return [tuple(factor.expression for factor in item.factors) for item in self.products if item.factors]
+
+    @cached_property
+    def columns_by_input(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for column, owner in enumerate(self.owners):
+            for name in owner.inputs:
+                found.setdefault(name, []).append(column)
+        return found
+
     @cached_property
     def to_user(self) -> Array:
         return self.scaling - np.outer(self.constant, self.shift @ self.scaling)
@@ -98,7 +134,7 @@ class Linear(Term, tag="term.linear"):
     @property
     def absorbed_intercept(self) -> Array:
         """The combination of weights that the family's parameters take over from the link scale, if any."""
-        return self.to_user[0] if self.intercept_absorbed_by else np.zeros(len(self.names))
+        return self.to_user[0] if self.intercept_absorbed_by else np.zeros(self.scaling.shape[1])
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -108,11 +144,11 @@ class Linear(Term, tag="term.linear"):
     def interactions(self) -> list[frozenset[str]]:
         return [item.inputs for item in self.products]
 
-    def _raw(self, table: Table) -> Array:
+    def raw(self, table: Table) -> Array:
         return raw_columns(self.products, table, lambda factor: factor.expression.evaluate(table))
 
     def columns(self, table: Table) -> Columns:
-        design = self._raw(table)
+        design = self.raw(table)
         design -= self.shift
         if np.count_nonzero(self.scaling) == len(self.scaling):
             design *= self.scaling.diagonal()
@@ -128,7 +164,7 @@ class Linear(Term, tag="term.linear"):
 
     def contributions(self, table: Table) -> Iterator[Columns]:
         """The intercept takes up the other terms' training means."""
-        centred = self._raw(table)
+        centred = self.raw(table)
         if self.constant.any():
             row = self.means @ self.to_user - self.absorbed_intercept
             yield Columns(np.tile(row, (table.size, 1)))
@@ -150,13 +186,21 @@ class Linear(Term, tag="term.linear"):
 
     def pruned(self, gamma: Array) -> Array:
         """Which of ``coefficients`` rest on pruned weights alone."""
-        kept = [not b.learnt or b.floor > 0 or g >= PRUNED for b, g in zip(self.blocks, gamma, strict=True)]
-        weights = np.repeat(kept, [block.size for block in self.blocks])
-        return np.count_nonzero(self.to_user[list(self.coefficients.values())][:, weights], axis=1) == 0
+        return self._are_pruned(list(self.coefficients.values()), gamma)
 
     def has_pruned(self, column: str, gamma: Array) -> bool:
-        places = zip(self.coefficients.values(), self.pruned(gamma), strict=True)
-        return all(pruned for j, pruned in places if column in self.owners[j].inputs)
+        shown = [j for j in self.columns_by_input.get(column, []) if self.names[j] in self.coefficients]
+        return bool(self._are_pruned(shown, gamma).all())
+
+    def _are_pruned(self, columns: list[int], gamma: Array) -> Array:
+        sizes, is_prunable = self._prunable
+        return ~self.to_user[columns][:, np.repeat(~is_prunable | (gamma >= PRUNED), sizes)].any(1)
+
+    @cached_property
+    def _prunable(self) -> tuple[Array, Array]:
+        """Each block's size, and whether ARD may prune it."""
+        blocks = self.blocks
+        return np.array([b.size for b in blocks]), np.array([b.learnt and not b.floor for b in blocks])
 
     def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
         # Two-valued columns are scaled by their range; restate their precision per SD, like the others'.

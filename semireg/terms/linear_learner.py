@@ -1,21 +1,25 @@
 """Learn the linear terms: code their factors, standardise their columns, and give them their priors."""
 
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
 
 from semireg.data.table import Table
 from semireg.errors import SemiregError, listing
 from semireg.families import Family
+from semireg.formula.expansion import MAX_TERMS
 from semireg.formula.expression import Expression
 from semireg.formula.factors import Factor
 from semireg.formula.parser import Formula
+from semireg.inference.regression import MAX_COLUMNS, Regression
 from semireg.terms.base import TERMS, Columns, FitContext, Learner, Stage
 from semireg.terms.coding import INTERCEPT, Evaluated, check_width, full_rank_codings, product_names
 from semireg.terms.linear import Linear, Product, column_owners, constant_columns, raw_columns
 from semireg.terms.linear_prior import linear_regression
 from semireg.util.arrays import Array
+lazy from semireg.terms.wide_learner import WideLearner
 
 _LARGEST, _SMALLEST = 1e150, 1e-150  # squares of numbers beyond these overflow or vanish
 _ROUNDING = 1e-14  # a column whose range is this share of its size is constant
@@ -35,7 +39,7 @@ class LinearLearner(Learner):
     design: Array
 
     @classmethod
-    def prepare(cls, formula: Formula, table: Table, family: Family) -> list[Self]:
+    def prepare(cls, formula: Formula, table: Table, family: Family) -> list[LinearLearner]:
         terms = formula.linear
         if family.intercept_absorbed_by:  # those parameters need it, whatever the formula says
             terms = ((), *filter(None, terms))
@@ -43,18 +47,37 @@ class LinearLearner(Learner):
         products, names, design = _code(terms, table, needs_constant=centred)
         if not products:
             raise SemiregError("the formula has no coefficient to estimate. Add a term or the intercept.")
-        return [cls(_standardise(products, names, design, family, table), design)]
+        if is_too_wide(len(names), table):
+            return [WideLearner.of(products, design, family, table)]
+        return [LinearLearner(standardise(products, names, design, family, table), design)]
 
     @property
     def products(self) -> list[tuple[Expression, ...]]:
-        return [tuple(f.expression for f in item.factors) for item in self.term.products if item.factors]
+        return self.term.estimated
+
+    def narrowed(
+        self,
+        context: FitContext,
+        prior: object,
+        predictors: Sequence[int],
+        regression_of: Callable[[LinearLearner], Regression],
+    ) -> LinearLearner:
+        """With few enough weights to be fitted. ``regression_of`` a learner has it in the ``predictors``."""
+        return self
 
     def learn(self, context: FitContext) -> FitContext:
-        regression = linear_regression(
-            context.regression, self.term, self.design, context.prior, context.method.default_prior
-        )
-        context = replace(context, linear_inputs=tuple(owner.inputs for owner in self.term.owners))
-        return context.add(replace(self.term, blocks=regression.blocks), Columns(self.design), regression)
+        def regression_of(own: LinearLearner) -> Regression:
+            default = context.method.default_prior
+            return linear_regression(context.regression, own.term, own.design, context.prior, default)
+
+        own = self.narrowed(context, context.prior, [0], regression_of)
+        regression, context = regression_of(own), replace(context, linear_inputs=own.term.inputs_by_weight)
+        return context.add(own.term.with_blocks(regression.blocks), Columns(own.design), regression)
+
+
+def is_too_wide(width: int, table: Table) -> bool:
+    """Whether so many columns cannot each have a weight."""
+    return width >= table.observations or width > min(table.size, MAX_COLUMNS)
 
 
 def _code(
@@ -63,30 +86,36 @@ def _code(
     """The products, their columns' names and values. ``needs_constant`` adds an intercept if none is one."""
     evaluated: dict[str, Evaluated] = {}
     spanned: set[frozenset[str]] = set()
-    products: tuple[Product, ...] = ()
+    products: list[Product] = []
     width = 0
     for term in terms:
         evaluated |= {f.label: Evaluated(f, table) for f in term if f.label not in evaluated}
         label = ":".join(factor.label for factor in term) or INTERCEPT
         for coded in full_rank_codings([evaluated[factor.label] for factor in term], spanned):
-            products += (Product(label, tuple(coded)),)
+            products.append(Product(label, tuple(coded)))
             width += products[-1].width
-        check_width(f"the linear terms up to {label}", table.size, width)
+            check_width(label, table.size, products[-1].width)
+        check_width(f"the linear terms up to {label}", table.size, width, MAX_TERMS + 1)
     if needs_constant and frozenset() not in spanned:
-        products, width = (Product(INTERCEPT, ()), *products), width + 1
+        products, width = [Product(INTERCEPT, ()), *products], width + 1
     names = [name for item in products for name in product_names(item.factors)]
     if len(set(names)) < width:
         raise SemiregError(
-            f"two coefficients would be named {max(names, key=names.count)!r}. Rename the column."
+            f"two coefficients would be named {Counter(names).most_common(1)[0][0]!r}. Rename the column."
         )
-    if width >= table.observations or width > table.size:
-        raise SemiregError(
-            f"the formula has {width} coefficients, but only {table.size} rows are used. Drop terms."
-        )
-    return products, names, raw_columns(products, table, lambda f: evaluated[f.expression.label].values)
+    found = tuple(products)
+    return found, names, raw_columns(found, table, lambda f: evaluated[f.expression.label].values)
 
 
-def _standardise(
+def survey(design: Array, table: Table) -> tuple[Array, Array, Array, Array]:
+    """Each column's mean, least and greatest value, and whether it is constant."""
+    low, high = design.min(0), design.max(0)
+    if not np.maximum(-low, high).max(initial=0) < _LARGEST:
+        raise SemiregError("an interaction in the formula is too large to compute. Rescale its columns.")
+    return table.average(design), low, high, high - low <= _ROUNDING * np.maximum(-low, high)
+
+
+def standardise(
     products: tuple[Product, ...], names: list[str], design: Array, family: Family, table: Table
 ) -> Linear:
     """Turn ``design`` into the internal columns, in place.
@@ -97,10 +126,7 @@ def _standardise(
     width, weights = design.shape[1], table.weights
     root = np.ones((1, 1)) if weights is None else np.sqrt(weights / weights.mean())[:, None]
     owners, constant = column_owners(products), constant_columns(products)
-    means, low, high = table.average(design), design.min(0), design.max(0)
-    if not np.maximum(-low, high).max(initial=0) < _LARGEST:
-        raise SemiregError("an interaction in the formula is too large to compute. Rescale its columns.")
-    unvarying = high - low <= _ROUNDING * np.maximum(-low, high)
+    means, low, high, unvarying = survey(design, table)
     # Without an intercept, one constant column may stand in for it.
     flat = unvarying & ~constant & (constant.any() | (high == 0))
     if flat.any():

@@ -12,12 +12,15 @@ from semireg.inference.adaptive_prior import LinearColumns
 from semireg.inference.methods.base import DefaultPrior
 from semireg.inference.regression import Block, Regression
 from semireg.inference.sampling import matrix_power
+from semireg.inference.uninformed import UNSEEN
 from semireg.terms.linear import Linear
+from semireg.terms.wide import WideLinear
 from semireg.util.arrays import Array
 
 SLOPE_SD = 2.5
 CONSTANT_SD = 5.0
 _ADAPTED = "(weighted by information), with a Jeffreys-type correction for small-sample bias"
+_MOST_DESCRIBED = 20  # stated priors, in the summary
 _TWO_VALUED_SD = 0.51  # a column with two values is scaled by its range, which leaves it an SD of at most 1/2
 _LEAST_CONSTANT_SD = 0.5  # under ARD, so that the intercept is never pruned
 
@@ -38,7 +41,7 @@ class Normal:
 type Prior = Normal | Mapping[str, Normal] | None
 
 
-def _stated_priors(prior: object, linear: Linear) -> dict[str, Normal]:
+def stated_priors(prior: object, linear: Linear) -> dict[str, Normal]:
     """The user's prior for each coefficient that has one."""
     names = list(linear.coefficients)
     if prior is None or isinstance(prior, Normal):
@@ -48,7 +51,7 @@ def _stated_priors(prior: object, linear: Linear) -> dict[str, Normal]:
             "prior must be semireg.Normal(mean, sd), or a dict from coefficient or term names to such."
         )
     terms = {label: [linear.names[j] for j in columns] for label, columns in linear.columns_by_term.items()}
-    known = [*names, *(label for label, own in terms.items() if own[0] in names and label not in names)]
+    known = dict.fromkeys([*names, *(label for label, own in terms.items() if own[0] in linear.coefficients)])
     for key in prior:
         if key not in known:
             raise SemiregError(
@@ -82,9 +85,14 @@ class LinearPrior(NamedTuple):
 def linear_prior(
     linear: Linear, prior: object, default: DefaultPrior, unit: float, intercept: float, ard_intercept: float
 ) -> LinearPrior:
-    stated = _stated_priors(prior, linear)
+    stated = stated_priors(prior, linear)
     if stated and default is DefaultPrior.FLAT:
         raise SemiregError("method='mle' uses no prior. Leave prior= out, or choose a Bayesian method.")
+    if isinstance(linear, WideLinear):
+        own = {name: stated[name] for name in linear.kept.names if name in stated}
+        return _with_pooled(
+            linear_prior(linear.kept, own, default, unit, intercept, ard_intercept), linear, own
+        )
     # With no constant, the slopes must be able to reach the outcome's level by themselves.
     slope_sd = SLOPE_SD * (unit if linear.constant.any() else float(np.hypot(unit, intercept)))
     start = linear.constant * intercept
@@ -111,21 +119,38 @@ def linear_prior(
     return LinearPrior(tuple(blocks), prior_map, prior_mean, start)
 
 
+def _with_pooled(kept: LinearPrior, linear: WideLinear, stated: dict[str, Normal]) -> LinearPrior:
+    """The seen and unseen weights have SD 1. ``stated`` are the priors of the kept columns."""
+    own, size = slice(linear.seen.start), linear.unseen.stop
+    prior_map, (mean, start) = np.eye(size), np.zeros((2, size))
+    prior_map[own, own], mean[own], start[own] = kept.map, kept.mean, kept.start
+    mean[linear.seen] = linear.prior_means
+    for j, name in enumerate(linear.kept.names):
+        if name in stated:  # the user's intercept depends on the pooled columns' means too
+            prior_map[j] = linear.to_user[linear.coefficients[name]]
+    sizes = {"seen combinations": len(linear.prior_means), UNSEEN: size - linear.seen.stop}
+    blocks = (Block(name, count, 1.0) for name, count in sizes.items() if count)
+    return LinearPrior((*kept.blocks, *blocks), prior_map, mean, start)
+
+
 def linear_columns(linears: Sequence[Linear], prior: object) -> LinearColumns:
     """What ``adapt_prior`` needs to know of the columns, given each predictor's linear terms."""
     each = [astuple(_columns_of(linear, prior)) for linear in linears]
     return LinearColumns(*map(np.concatenate, zip(*each, strict=True)))
 
 
-def _columns_of(linear: Linear, prior: object) -> LinearColumns:
-    stated = _stated_priors(prior, linear)
+def _columns_of(whole: Linear, prior: object) -> LinearColumns:
+    stated, linear = stated_priors(prior, whole), whole.individual
     numbers = {label: number for number, label in enumerate(linear.columns_by_term)}
     categorical = np.array([owner.is_categorical for owner in linear.owners])
+    pooled = np.zeros(whole.scaling.shape[1] - len(linear.names), bool)
     return LinearColumns(
-        term=np.array([numbers[owner.label] for owner in linear.owners]),
-        constant=linear.constant,
-        scaled=~categorical & (linear.spread * linear.scaling.diagonal() > _TWO_VALUED_SD),
-        default=np.array([name not in stated for name in linear.names]),
+        term=np.append(
+            [numbers[owner.label] for owner in linear.owners], len(numbers) + np.arange(len(pooled))
+        ),
+        constant=whole.constant_weights,
+        scaled=np.append(~categorical & (linear.spread * linear.scaling.diagonal() > _TWO_VALUED_SD), pooled),
+        default=np.append([name not in stated for name in linear.names], pooled),
     )
 
 
@@ -138,12 +163,14 @@ def _is_against_reference(linear: Linear, columns: list[int]) -> bool:
     return np.array_equal(coding[coding.any(1)], np.eye(len(columns)))
 
 
-def describe_priors(regression: Regression, linear: Linear, prior: object, default: DefaultPrior) -> str:
-    stated = _stated_priors(prior, linear)
+def describe_priors(regression: Regression, whole: Linear, prior: object, default: DefaultPrior) -> str:
+    stated, linear = stated_priors(prior, whole), whole.individual
     by_prior: dict[Normal, list[str]] = {}
     for name, normal in stated.items():
         by_prior.setdefault(normal, []).append(name)
     parts = [f"N({n.mean:g}, {n.sd:g}) on {listing(names, 6)}" for n, names in by_prior.items()]
+    if len(parts) > _MOST_DESCRIBED:
+        parts[_MOST_DESCRIBED:] = [f"{len(parts) - _MOST_DESCRIBED:,} more stated priors"]
     rest = [j for j, name in enumerate(linear.names) if name not in stated]
     if rest and default is DefaultPrior.ARD:
         parts.append("normal, with a precision for each input that the evidence sets")

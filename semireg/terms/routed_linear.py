@@ -30,14 +30,20 @@ class RoutedLinearLearner(Learner):
         return self.learner.products
 
     def learn(self, context: FitContext) -> FitContext:
-        base, linear, default = context.regression, self.learner.term, context.method.default_prior
-        family, own, prior = base.family, np.flatnonzero(self.parts), None if base.width else context.prior
-        check_width(
-            "the linear terms of all parts", context.table.size, base.width + len(own) * len(linear.names)
+        prior, own = None if context.regression.width else context.prior, np.flatnonzero(self.parts).tolist()
+        learner = self.learner.narrowed(
+            context, prior, own, lambda one: self._added(one, context, prior).regression
         )
+        return self._added(learner, context, prior)
+
+    def _added(self, learner: LinearLearner, context: FitContext, prior: object) -> FitContext:
+        base, linear, default = context.regression, learner.term, context.method.default_prior
+        family, own = base.family, np.flatnonzero(self.parts)
+        width = base.width + len(own) * learner.design.shape[1]
+        check_width("the linear terms of all parts", context.table.size, width)
         levels = family.null_intercepts(base.response, base.offset)[own]
         each = [linear_prior(linear, prior, default, 1.0, level, level) for level in levels]
-        term = Routed.of(replace(linear, blocks=each[0].blocks), self.parts, family)
+        term = Routed.of(linear.with_blocks(each[0].blocks), self.parts, family)
 
         # A stated prior is of each part's coefficient. The default one may treat the predictors as related.
         columns, count = linear_columns([linear], prior), len(own)
@@ -47,12 +53,12 @@ class RoutedLinearLearner(Learner):
         mix += np.kron(matrix_power(correlation, -0.5), np.diag(related))
         mix += np.kron(np.eye(count), np.diag(columns.default & ~related))
 
-        routed = term.routed(Columns(self.learner.design))
+        routed = term.routed(Columns(learner.design))
         regression = replace(
             base.extend(routed.values, 0.0, term.blocks),
             prior_map=block_diag(base.prior_map, mix @ block_diag(*(one.map for one in each))),
             prior_mean=np.concatenate([base.prior_mean, *(one.mean for one in each)]),
             start=np.concatenate([base.start, *(one.start for one in each)]),
         )
-        inputs = context.linear_inputs + count * tuple(owner.inputs for owner in linear.owners)
+        inputs = context.linear_inputs + count * linear.inputs_by_weight
         return replace(context, linear_inputs=inputs).add(term, routed, regression)

@@ -98,7 +98,7 @@ class SmoothLearner(CallLearner):
         masks = np.ones((table.size, 1)) if self.by is None else self.by.columns(table)
         # For each curve, whether its constant and its slope are new to the model.
         candidates = [column for mask in masks.T for column in (mask, mask * (x - x.mean()))]
-        lines = new_columns(context.regression, np.column_stack(candidates)).reshape(-1, 2)
+        lines = new_columns(context, np.column_stack(candidates)).reshape(-1, 2)
         has_slope = frozenset(expression.columns) in context.linear_inputs
         if has_slope and 0 < lines[:, 1].sum() < len(lines) and self.by is not None:
             raise SemiregError(

@@ -11,13 +11,14 @@ from semireg.data.ranges import outer_range
 from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.formula.expression import Expression
-from semireg.inference.regression import Regression
+from semireg.terms.base import FitContext
 from semireg.terms.warp import Warp, learn_warp
 from semireg.util.arrays import Array
 from semireg.util.records import Record
 
 MAX_KNOTS = 200
 _IQR_AN_SD = 1.349  # of a normal distribution
+_SINGULAR = 1e-12  # an eigenvalue of the columns' correlations, as a share of the largest
 _NEW = 1e-9  # the share of a column's sum of squares that earlier columns must leave
 
 
@@ -83,19 +84,22 @@ class Margin(NamedTuple):
         return np.append(np.full(len(self.knots), -shares @ x), 1.0) / spread
 
 
-def new_columns(regression: Regression, candidates: Array) -> Array:
-    """Marks the candidates that neither the regression's unpenalised columns nor earlier candidates span."""
-    fixed = np.repeat([not block.learnt for block in regression.blocks], [b.size for b in regression.blocks])
-    fixed[regression.layout.linear] = True
-    columns = np.hstack([regression.design[:, fixed], candidates])
+def new_columns(context: FitContext, candidates: Array) -> Array:
+    """Marks the candidates that neither the model's unpenalised columns nor earlier candidates span."""
+    blocks = context.regression.blocks
+    fixed = np.repeat([not block.learnt for block in blocks], [block.size for block in blocks])
+    # The pooled columns of a wide table have no inputs of their own. They span everything, but are shrunk.
+    fixed[: len(context.linear_inputs)] = [j == 0 or bool(own) for j, own in enumerate(context.linear_inputs)]
+    columns, count = np.hstack([context.regression.design[:, fixed], candidates]), fixed.sum()
     gram = columns.T @ columns
     gram /= np.sqrt(np.outer(gram.diagonal(), gram.diagonal()).clip(1e-300))
-    new = []
-    for j in range(len(gram)):
-        new.append(gram[j, j] > _NEW)
+    old, cross = gram[:count, :count], gram[:count, count:]
+    left, new = gram[count:, count:] - cross.T @ np.linalg.pinv(old, _SINGULAR, hermitian=True) @ cross, []
+    for j in range(len(left)):
+        new.append(left[j, j] > _NEW)
         if new[-1]:
-            gram -= np.outer(gram[j], gram[j]) / gram[j, j]
-    return np.array(new[fixed.sum() :])
+            left -= np.outer(left[j], left[j]) / left[j, j]
+    return np.array(new)
 
 
 def unit_interval(x: Array, knots: Array) -> Array:

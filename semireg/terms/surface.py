@@ -137,7 +137,7 @@ class SurfaceLearner(CallLearner):
         is_raw = _by_product([basis.is_raw for basis in bases]).any(0)
         bends = 2 ** np.arange(len(bases)) @ (penalties > 0)  # a code for the inputs in which each bends
         planes = np.flatnonzero(bends == 0)[1:]  # the first is the constant
-        is_new = new_columns(regression, features[:, planes])
+        is_new = new_columns(context, features[:, planes])
 
         centring, scale = np.eye(len(bends)), SLOPE_SD * regression.effect_scale
         centring[0] -= (means := shares @ features)

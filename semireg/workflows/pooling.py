@@ -59,7 +59,7 @@ def _on_weights_of(first: FitState, state: FitState) -> Posterior:
     matrix = np.eye(first.model.layout.size)
     for (base, span), term in zip(first.model.placed_terms(), state.model.terms, strict=True):
         wanted, found = base.bare, term.bare
-        if isinstance(wanted, Linear) and isinstance(found, Linear):
+        if type(wanted) is Linear and type(found) is Linear:
             if is_same := _equal(wanted.products, found.products):
                 change = np.linalg.solve(wanted.to_user, found.to_user)
                 matrix[span, span] = np.kron(np.eye(term.width // found.width), change)

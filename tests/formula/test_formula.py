@@ -391,7 +391,7 @@ def test_dot_leaves_out_columns_with_other_jobs(data):
     ("right", "message"),
     [
         ("x + " * 30_000 + "z", "limit is 100,000"),
-        ("x + " * 5_000 + "z", "2,000 terms"),
+        ("x+" * 25_000 + "z", "25,000 terms"),
         ("(" * 160 + "x" + ")" * 160, "limit of 150"),
         ("I(" * 160 + "x" + ")" * 160, "limit of 150"),
         ("I(" + "-" * 9_000 + "x)", "cannot read|limit of 150"),
