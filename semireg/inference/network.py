@@ -25,6 +25,10 @@ MOST_STEPS = 400
 LARGEST_OUTPUT = 2.0
 _SCALE = 0.1  # of the net's blocks; it bounds their SDs from both sides
 _LEAST_BIAS_SD = 0.3  # biases near zero would make every hidden unit an odd function
+# Among very many inputs, dozens of noise inputs each keep a fraction of an effective parameter, which slows
+# the training and gains nothing. So a net of more weights prunes an input that has less than one, and less
+# than this share of the strongest input's. The share spares a young net, in which every input is still weak.
+_MANY_WEIGHTS, _WEAK_SHARE = 500, 0.3
 _FIRST_DAMPING, _MOST_TRIES = 10.0, 12
 # The net has converged when its evidence stays within a range for some steps, and a step gains little.
 _STEADY_STEPS, _STEADY_RANGE, _SMALL_GAIN = 10, 0.05, 0.01
@@ -187,6 +191,7 @@ def _train(
     own_sds /= np.sqrt(problem.prior.design_effects[others:])  # so as to weigh as much against the rows
     problem.prior.set_sds(np.concatenate([problem.prior.sds[:others], own_sds]))
     ceiling = LARGEST_OUTPUT * base.regression.effect_scale / np.sqrt(hidden * problem.design_effect)
+    share = _WEAK_SHARE if net.size > _MANY_WEIGHTS else 0.0
     damping, gain, history = _FIRST_DAMPING, np.inf, []
     for step in range(MOST_STEPS + 1):
         prior, fit = problem.prior, problem.expand(point)
@@ -201,7 +206,8 @@ def _train(
                 break
             prior.update(point, gamma)
             prior.set_sds(np.append(prior.sds[:-1], min(prior.sds[-1], ceiling)))
-            if (gone := gamma[others:-2] < PRUNED).any():
+            least = np.clip(share * gamma[others:-2].max(initial=0), PRUNED, 1.0)
+            if (gone := gamma[others:-2] < least).any():
                 point = np.delete(point, width + np.flatnonzero(np.repeat(gone, sizes[active] * hidden)))
                 active[np.flatnonzero(active)[gone]] = False
                 left = inputs[:, np.repeat(active, sizes)]

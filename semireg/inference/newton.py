@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
 
 from semireg.inference.likelihood import QuadraticApproximation
 from semireg.util.arrays import Array
@@ -14,6 +14,7 @@ TOLERANCE = 1e-13  # of the squared distance to the mode, in standard errors
 # first of these distances if steps no longer shrink, and below the second if no step gains anything.
 _STALLED, _STUCK = 1e-7, 1e-4
 _MOST_STEPS, _MOST_HALVINGS = 200, 40
+_LARGE = 100  # rows of a matrix, past which inverting its factor is far quicker than solving
 _FAR, _LONGEST = 0.5, 2.0  # steps in a log scale
 _PROGRESS = 0.9  # a distance or slope must fall to this share of itself
 _VALUE_ERROR = 0.1  # how far quadrature error may lower the value in a step that flattens the slope
@@ -37,6 +38,11 @@ def solve(matrix: Array, right: Array) -> Array:
 
 
 def inverse(matrix: Array) -> Array:
+    if len(matrix) > _LARGE:
+        factor, failed = lapack.dpotrf(matrix, lower=True)
+        if not failed:
+            lower = lapack.dpotri(factor, lower=True)[0]
+            return lower + np.tril(lower, -1).T
     return solve(matrix, np.eye(len(matrix)))
 
 
