@@ -34,17 +34,24 @@ def test_frequency_weights_are_repeated_rows(family):
     assert_allclose(fit.evaluate(data), fit.evaluate(repeated(data).drop(columns="w")), atol=1e-6)
 
 
-def test_weights_reach_imputation_and_splits():
+def test_weights_reach_splits():
+    data = weighted(clinic())
+    assert_allclose(
+        semireg.cross_validate("y ~ age + dose", data, method="mle", weights="w").scores,
+        semireg.cross_validate("y ~ age + dose", repeated(data), method="mle").scores,
+    )
+
+
+def test_weights_reach_imputation():
+    """The two fits draw other imputations, so they agree up to Monte Carlo error."""
     data = weighted(clinic()).assign(dose=lambda d: (d.dose + d.w).mask(d.index % 9 == 1))
-    options = {"method": "mle", "missing": "impute"}
-    for run in (
-        lambda *a, **o: semireg.fit(*a, **o).params,
-        lambda *a, **o: semireg.cross_validate(*a, **o).scores,
-    ):
-        assert_allclose(
-            run("y ~ age + dose", data, weights="w", **options),
-            run("y ~ age + dose", repeated(data), **options),
-        )
+    options = {"missing": "impute", "imputations": 100}
+    fit, expected = (
+        mle("y ~ age + dose", data, weights="w", **options),
+        mle("y ~ age + dose", repeated(data), **options),
+    )
+    assert ((fit.params - expected.params) / expected.bse).abs().max() < 0.15
+    assert_allclose(fit.bse, expected.bse, rtol=0.04)
 
 
 def test_a_table_of_counts_needs_no_more_rows_than_cells():

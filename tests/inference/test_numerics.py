@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from cases import OUTCOMES
 from numpy.testing import assert_allclose
 from regressions import example, slopes
 from scipy import stats
@@ -31,9 +30,9 @@ def test_target_is_the_joint_density_in_its_coordinates(meanfield):
 
     w, logs = np.split(parameters(u), [regression.width])
     expected = (
-        OUTCOMES["gaussian"]
-        .log_mass(regression.response.value, regression.design @ w + regression.offset, logs)
-        .sum()
+        stats.norm.logpdf(
+            regression.response.value, regression.design @ w + regression.offset, np.exp(logs[0])
+        ).sum()
         + stats.norm.logpdf(w, 0, np.repeat([2.0, *np.exp(logs[1:])], [2, 3, 2])).sum()
         + (np.log(2) + stats.t.logpdf(np.exp(logs), 3, scale=[2.5, 1.0, 3.0]) + logs).sum()
         + np.linalg.slogdet(slopes(parameters, u))[1]

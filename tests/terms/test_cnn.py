@@ -4,6 +4,7 @@ import pickle
 import random
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import joblib
 import numpy as np
@@ -81,7 +82,11 @@ def test_every_family_learns_from_the_image_beside_an_offset(family):
         "ordinal": np.digitize(eta + rng.logistic(size=400), [-1, 0, 1]),
     }[family]
     data["known"] *= unit
-    fit = semireg.fit("y ~ age + offset(known) + cnn(image, size=8, members=3)", data, family=family)
+    # What the nets miss of the trait spreads large counts more than a Poisson allows.
+    with (
+        pytest.warns(semireg.SemiregWarning, match="overdispersed") if family == "poisson" else nullcontext()
+    ):
+        fit = semireg.fit("y ~ age + offset(known) + cnn(image, size=8, members=3)", data, family=family)
     effect = fit.predict(data.assign(age=55, known=0), which="linear") / unit
     assert np.corrcoef(effect, data.trait)[0, 1] > 0.9
     ideal = semireg.fit("y ~ age + offset(known) + trait", data, family=family).params["trait"] / unit
