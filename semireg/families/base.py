@@ -138,6 +138,10 @@ class Family(Record):
         value = response.value
         return min((value > value.min(), value < value.max()), key=np.count_nonzero)
 
+    def outcome_keys(self, response: Response) -> list[Array]:
+        """The arrays that tell outcomes apart. Identical rows are merged and put in order by them."""
+        return list(response.arrays.values())
+
     def copies(self, response: Response) -> Array:
         """How many independent rows each row stands for, under frequency weights."""
         return response.weights
@@ -237,6 +241,11 @@ class Family(Record):
     def prediction_labels(self) -> list[Hashable]:
         """The headings of a prediction with several columns. With none, a prediction is ``link.inverse``."""
         return []
+
+    @property
+    def prediction_link(self) -> Link:
+        """The scale on which ``mean`` is nearly linear in the parameters."""
+        return self.link
 
     @property
     def prediction_size(self) -> int:

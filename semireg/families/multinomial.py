@@ -96,6 +96,10 @@ class Multinomial(Family, tag="family.multinomial"):
     def prediction_labels(self) -> list[Hashable]:
         return as_written(self.levels, not np.isnan(numbers_of(self.levels)).any())
 
+    def outcome_keys(self, response: Response) -> list[Array]:
+        """Not the value, so that the order of the classes does not even change the rounding."""
+        return [response.arrays["_rank"]]
+
     def informative_rows(self, response: Response) -> Array:
         return response.arrays["_rank"] > 0
 

@@ -18,10 +18,23 @@ from semireg.families.baseline import Baseline, FollowUp
 from semireg.families.binary import Binary
 from semireg.families.follow_up import learn_causes, learn_status, read_follow_up, status_column
 from semireg.families.hazard_likelihood import ENTRY, EXIT, BaselineSlopes, CauseLikelihood, stan_code
-from semireg.families.links import LOG, Link, capped_exp
+from semireg.families.links import LOG, LOGIT, TINY, Link, capped_exp, expit
 from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
 from semireg.util.records import require, unsaved
+
+_COMPLEMENTARY_LOG_LOG = Link(
+    "cloglog",
+    "log cumulative hazard",
+    lambda risk: np.log(-np.log1p(-risk.clip(TINY, 1 - TINY))),
+    lambda value: -np.expm1(-capped_exp(value)),
+)
+_LOG_LOG = Link(
+    "loglog",
+    "minus the log cumulative hazard",
+    lambda survival: -np.log(-np.log(survival.clip(1e-300, 1 - TINY))),
+    lambda value: np.exp(-capped_exp(-value)),
+)
 
 
 class TimeToEvent(Family):
@@ -159,6 +172,18 @@ class TimeToEvent(Family):
         if self.multi_predictor and self.which == "risk":
             return [(cause, time) for cause in self.causes for time in times]
         return times
+
+    @property
+    def prediction_link(self) -> Link:
+        """The log of a cumulative hazard, or the log odds of the share of the time that is lived."""
+        if self.times is None:
+            return self.link
+        if self.which == "rmst":
+            times = np.array(self.times, float)[:, None, None].clip(TINY)
+            return replace(
+                LOGIT, forward=lambda t: LOGIT.forward(t / times), inverse=lambda v: times * expit(v)
+            )
+        return _LOG_LOG if self.which == "survival" else _COMPLEMENTARY_LOG_LOG
 
     def conditional_mean(self, eta: Array, aux: Array) -> Array:
         """Without ``times``, the hazard over the baseline's."""

@@ -41,7 +41,7 @@ def likelihood_of(regression: Regression, merge: bool = True, quadrature: bool =
     """Without ``quadrature``, Laplace's method integrates out the largest grouping too."""
     family, groupings = regression.family, regression.groupings
     response, design, offset = regression.response, regression.design, regression.offset
-    columns = [*response.arrays.values(), *np.atleast_2d(offset)]
+    columns = [*family.outcome_keys(response), *np.atleast_2d(offset)]
     columns += [column for own in groupings for column in (own.codes, *own.values.T)]
     rows: Rows = slice(None)
     if merge and (found := distinct(design, *columns)):

@@ -297,13 +297,19 @@ def _quadratic_form(matrix: Array, rows: Array) -> Array:
 
 
 def quantiles(draws: Array, probabilities: Sequence[float]) -> Array:
-    """Along the last axis. A full sort is several times as fast as the partition in ``np.quantile``."""
-    ordered, count = np.sort(draws, axis=-1), draws.shape[-1]
+    """Along the last axis. ``np.quantile`` is several times slower than a sort, or than single partitions."""
+    count = draws.shape[-1]
     position = (np.asarray(probabilities) * count - 0.5).clip(0, count - 1)
     left = position.astype(int)
-    return ordered[..., left] + (ordered[..., np.minimum(left + 1, count - 1)] - ordered[..., left]) * (
-        position - left
-    )
+    if len(left) == 2 and left[0] + 1 < left[1] < count - 1:
+        ordered = np.partition(draws, left[0] + 1)
+        ordered[..., left[0] + 2 :].partition(left[1] - left[0] - 2)
+        below = np.stack([ordered[..., : left[0] + 1].max(-1), ordered[..., left[1]]], -1)
+        above = np.stack([ordered[..., left[0] + 1], ordered[..., left[1] + 1 :].min(-1)], -1)
+    else:
+        ordered = np.sort(draws, axis=-1)
+        below, above = ordered[..., left], ordered[..., np.minimum(left + 1, count - 1)]
+    return below + (above - below) * (position - left)
 
 
 def _average(link: Transform, centre: Array, sd: Array, skewness: Array, kurtosis: Array) -> Array:

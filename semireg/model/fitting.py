@@ -100,6 +100,7 @@ def fit_model(
         terms=terms,
         profile=TableProfile.learn(sample.table, sample.variables),
         allowance=allowance,
+        expands=True,
         weighting=problem.weighting,
         imputer=problem.imputation.imputer(completed, image_readings(terms, columns))
         if problem.imputation

@@ -86,6 +86,7 @@ class Model(Record, tag="model"):
     variance_share: float | None = None  # see ``model.moderation``
     weighting: Weighting | None = None
     imputer: Imputer | None = None
+    expands: bool = False  # see ``results.expansion``; a model that was saved without it predicts as it did
 
     def validate(self) -> None:
         kinds = {variable.name: variable.kind for variable in self.variables}

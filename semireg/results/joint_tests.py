@@ -86,10 +86,8 @@ def _linear(state: FitState) -> dict[str, Hypothesis]:
     rows, is_kept = coefficients.rows(state), ~coefficients.pruned(state)
     rows = np.pad(rows, ((0, 0), (0, state.model.layout.n_weights - rows.shape[1])))
     # Pruned coefficients count in the df, since the data chose which to prune.
-    return {
-        label: Hypothesis(rows[(labels == label) & is_kept], int(np.sum(labels == label)))
-        for label in dict.fromkeys(labels[is_effect])
-    }
+    terms = pd.Series(np.flatnonzero(is_effect)).groupby(labels[is_effect], sort=False)
+    return {str(label): Hypothesis(rows[own[is_kept[own]]], len(own)) for label, own in terms}
 
 
 def _flexible(state: FitState) -> dict[str, Hypothesis]:

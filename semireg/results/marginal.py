@@ -6,7 +6,8 @@ posterior, the rest of its dependence on each draw is added from a few represent
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import compress
 from numbers import Real
 from typing import NamedTuple
 
@@ -24,15 +25,16 @@ from semireg.model.model import Design, Model
 from semireg.model.state import FitState
 from semireg.results import coefficients
 from semireg.results.comparisons import Per
-from semireg.results.effects import tabular_design
 from semireg.results.prediction import batches
 from semireg.results.report import Report
 from semireg.results.settings import Setting, is_indicator, population, read_setting
-from semireg.util.arrays import Array, Rows
+from semireg.terms.linear import Linear
+from semireg.util.arrays import Array, Rows, chunks
 
 REPRESENTATIVES, _FEWEST_REPRESENTATIVES = 128, 16
 STEP = 1e-4  # of central differences on the link scale
 _TANGENT_STEP = 1e-3  # the furthest that a slope's two ends move any column of the design
+_EFFECTS_AT_ONCE = 256  # whose draws are summarised together
 _NEAR, _FLOATS_APART = 1e-7, 16  # a slope's step: as a share of the range, and at least so many floats
 _WIDER, _PROPORTIONAL = 16.0, 0.85
 _STEEPER = 2.0  # a slope that is this many times the effect of a rise misleads
@@ -71,29 +73,40 @@ class Effect(NamedTuple):
     remainder: Array
 
     def draws(self, posterior: Posterior) -> Array:
-        return self.at_mean[:, None] + self.gradient @ (posterior.draws - posterior.mean).T + self.remainder
+        return self.at_mean[:, None] + _moves(self.gradient, posterior) + self.remainder
+
+
+def _moves(gradient: Array, posterior: Posterior) -> Array:
+    return gradient @ posterior.draws.T - (gradient @ posterior.mean)[:, None]
 
 
 class Ends(NamedTuple):
-    """A design's arrays before and after a change of this ``size``, each with a leading axis for the two."""
+    """A design before and after a change of this ``size``: its values have ``moves @ basis`` added.
 
-    values: Array
+    ``moves``, ``offsets`` and ``random`` have a leading axis for the two ends.
+    """
+
+    moves: Array
+    basis: Array
     offsets: Array
     random: Array | None
     size: float = 1.0
 
     @classmethod
     def of(cls, model: Model, design: Design, table: Table, ends: Sequence[Table], *names: str) -> Ends:
-        """Only terms that use these columns are computed again, so an image is read once."""
-        own, changed = (
-            tabular_design(model, table, *names),
-            [tabular_design(model, end, *names) for end in ends],
-        )
-        values, offsets = (
-            np.stack([end[i] for end in changed]) + (base - own[i])
-            for i, base in enumerate((design.values, design.offset))
-        )
-        return cls(values, offsets, _random(model, ends))
+        """Only what uses these columns is computed again, so an image is read once."""
+        using = [(term, span) for term, span in model.placed_terms() if not term.inputs.isdisjoint(names)]
+        moves, offsets = [np.empty((2, table.size, 0))], np.stack([design.offset] * 2)
+        bases = [np.empty((0, model.layout.n_weights))]
+        for term, span in using:
+            own, *changed = (term.moving(rows, names) for rows in (table, *ends))
+            moves.append(np.stack([end.values - own.values for end in changed]))
+            for offset, end in zip(offsets, changed, strict=True):
+                offset += end.offset - own.offset
+            bases.append(
+                np.pad(term.basis(names), ((0, 0), (span.start, model.layout.n_weights - span.stop)))
+            )
+        return cls(np.concatenate(moves, axis=2), np.vstack(bases), offsets, _random(model, ends))
 
 
 type Designs = Callable[[Table, Design], Ends]
@@ -115,17 +128,88 @@ def marginal_effects(state: FitState, data: Data, alpha: float, per: Per, at: Se
     ]
     if not changes:
         raise SemiregError("this model has no tabular predictor to change. For an image, see effects().")
-    blocks, found = [], averaged(state, table, [partial(_designs, model, change) for change in changes])
-    for change, effect in zip(changes, found, strict=True):
-        block = effect_table(state, effect, probabilities)
-        if coefficients.is_pruned(state, change.variable.name):
-            block[:] = [0.0, np.nan, np.nan, np.nan]
-        classes = pd.Index(model.family.prediction_labels or [0], name="class", tupleize_cols=False)
-        blocks.append(
-            pd.DataFrame(block, classes, ["estimate", "se", "lower", "upper"]).assign(change=change.text)
-        )
-    result = pd.concat(blocks, keys=[change.label for change in changes], names=["predictor"])
+    width = model.family.prediction_size
+    blocks = np.tile([0.0, np.nan, np.nan, np.nan], (len(changes), width, 1))
+    kept = np.flatnonzero([not coefficients.is_pruned(state, change.variable.name) for change in changes])
+    effects = _effects(state, table, [changes[place] for place in kept])
+    for part in chunks(len(kept), _EFFECTS_AT_ONCE // width):
+        at_mean, gradient, remainders = zip(*effects[part], strict=True)
+        stacked = Effect(np.concatenate(at_mean), np.vstack(gradient), np.vstack(remainders))
+        blocks[kept[part]] = effect_table(state, stacked, probabilities).reshape(-1, width, 4)
+    classes = pd.Index(model.family.prediction_labels or [0], tupleize_cols=False)
+    index = pd.MultiIndex.from_product(
+        [[change.label for change in changes], classes], names=["predictor", "class"]
+    )
+    result = pd.DataFrame(blocks.reshape(-1, 4), index, ["estimate", "se", "lower", "upper"])
+    result["change"] = np.repeat([change.text for change in changes], len(classes))
     return Report.of(result if model.family.prediction_labels else result.droplevel("class"), model.modelled)
+
+
+def _effects(state: FitState, table: Table, changes: list[_Change]) -> list[Effect]:
+    """A plain linear term's slope shifts every row alike, so all such share the effects of unit shifts."""
+    model = state.model
+    plain = [change.slope and _is_plain(model, change.variable.name) for change in changes]
+    designs: list[Designs] = [
+        partial(_designs, model, one) for one in compress(changes, np.logical_not(plain))
+    ]
+    count = len(designs)
+    designs += [partial(_unit_shift, state, k) for k in range(len(model.membership) * any(plain))]
+    found = averaged(state, table, designs)
+    others, shifts = iter(found[:count]), found[count:]
+    deviations = [own.draws(state.posterior) - own.at_mean[:, None] for own in shifts]
+
+    def of_slope(change: _Change) -> Effect:
+        name, parts = change.variable.name, []
+        tangent = change.rise * np.hstack(
+            [
+                term.basis([name]).sum(0) if name in term.inputs else np.zeros(term.width)
+                for term in model.terms
+            ]
+        )
+        for members, shift, deviation in zip(model.membership, shifts, deviations, strict=True):
+            row = np.pad(tangent * members, (0, model.layout.size - len(tangent)))
+            slope, used = row @ state.posterior.mean, np.flatnonzero(row)
+            remainder = slope * shift.remainder
+            if remainder.shape[1] > 1:
+                remainder += (state.posterior.draws[:, used] @ row[used] - slope) * deviation
+            parts.append(
+                (slope * shift.at_mean, slope * shift.gradient + np.outer(shift.at_mean, row), remainder)
+            )
+        return Effect(*(np.sum(values, axis=0) for values in zip(*parts, strict=True)))
+
+    return [
+        of_slope(change) if is_plain else next(others)
+        for change, is_plain in zip(changes, plain, strict=True)
+    ]
+
+
+def _is_plain(model: Model, name: str) -> bool:
+    """Whether the column enters only as itself, in linear terms of its own."""
+    for term in (term.bare for term in model.terms if name in term.inputs):
+        if not isinstance(term, Linear):
+            return False
+        owners = (term.owners[column] for column in term.columns_by_input[name])
+        if any(
+            [factor.expression.column for factor in owner.factors] != [name] or owner.is_categorical
+            for owner in owners
+        ):
+            return False
+    return True
+
+
+def _unit_shift(state: FitState, predictor: int, table: Table, design: Design) -> Ends:
+    """The slope of the mean prediction along one linear predictor."""
+    model, size = state.model, _TANGENT_STEP
+    if model.family.link.is_linear:  # any step is exact, and one in the outcome's own units survives rounding
+        size *= np.abs(state.posterior.mean[model.layout.weights]).max() or 1.0
+    step = model.zero_offset(table.size)
+    np.atleast_2d(step)[predictor] = size
+    random = None if design.random is None else np.stack([design.random] * 2)
+    offsets, none = (
+        np.stack([design.offset - step, design.offset + step]),
+        np.empty((0, model.layout.n_weights)),
+    )
+    return Ends(np.empty((2, table.size, 0)), none, offsets, random, 2 * size)
 
 
 def averaged(
@@ -135,9 +219,9 @@ def averaged(
     weights = np.ones(table.size) if table.weights is None else table.weights
     parts: list[list[Effect]] = [[] for _ in changes]
     for rows, part, design in batches(state, table):
-        share = weights[rows].sum() / weights.sum()
+        batch = _Batch(state, design, weights[rows], share := weights[rows].sum() / weights.sum())
         for own, change, sign in zip(parts, changes, signs or [_DIFFERENCE] * len(changes), strict=True):
-            found = _average(state, change(part, design), design.strata, share, weights[rows], sign)
+            found = _average(batch, change(part, design), sign)
             own.append(Effect(*(share * value for value in found)))
     return [Effect(*(np.sum(values, axis=0) for values in zip(*own, strict=True))) for own in parts]
 
@@ -181,7 +265,7 @@ def _changes(model: Model, variable: Variable, table: Table, unit: float | None)
     elif variable.kind == "number":
         if is_indicator(model, variable):
             yield _Change(variable, name, "0 to 1", 0, 1)
-        elif any(
+        elif not _is_plain(model, name) and any(
             _lacks_slope(e, variable, table)
             for term in model.terms
             for e in term.expressions
@@ -262,33 +346,57 @@ def _random(model: Model, ends: Sequence[Table]) -> Array | None:
 def _designs(model: Model, change: _Change, table: Table, design: Design) -> Ends:
     name, ends = change.variable.name, change.ends(table)
     tables = [_with(table, change.variable, x) for x in ends]
+    found = Ends.of(model, design, table, tables, name)
     if not change.slope:
-        return Ends.of(model, design, table, tables, name)
+        return found
     # Moving along the design's tangent allows a step long enough to be differentiated again.
-    (start, end), random = (tabular_design(model, own, name) for own in tables), _random(model, tables)
     run = np.asarray(ends[1]) - np.asarray(ends[0])
-    tangent, drift = (end[0] - start[0]) / run[:, None], (end[1] - start[1]) / run
-    turn = np.zeros(1) if random is None else (random[1] - random[0]) / run[:, None]
-    step = _TANGENT_STEP / (max(np.abs(own).max() for own in (tangent, drift, turn)) or 1.0)
+    tangent, drift = np.diff(found.moves, axis=0)[0] / run[:, None], np.diff(found.offsets, axis=0)[0] / run
+    turn = np.zeros(1) if found.random is None else (found.random[1] - found.random[0]) / run[:, None]
+    reach = np.abs(tangent).max(0) @ np.abs(found.basis)
+    step = _TANGENT_STEP / (max(np.abs(own).max() for own in (reach, drift, turn)) or 1.0)
 
-    def around(centre: Array, slope: Array) -> Array:
+    def around(centre: Array | float, slope: Array) -> Array:
         return np.stack([centre - step * slope, centre + step * slope])
 
     random = None if design.random is None else around(design.random, turn)
-    return Ends(around(design.values, tangent), around(design.offset, drift), random, 2 * step / change.rise)
+    return Ends(
+        around(0.0, tangent), found.basis, around(design.offset, drift), random, 2 * step / change.rise
+    )
 
 
-def _average(
-    state: FitState,
-    ends: Ends,
-    strata: Array | None,
-    share: float,
-    weights: Array,
-    signs: Signs,
-) -> Effect:
-    """Over the rows of one batch, which are this ``share`` of all."""
-    model, posterior = state.model, state.posterior
-    values, offsets, random, size = ends
+@dataclass(frozen=True)
+class _Batch:
+    """Some rows, which are this ``share`` of all, with what all their changes have in common."""
+
+    state: FitState
+    design: Design
+    weights: Array
+    share: float
+
+    @cached_property
+    def at_mean(self) -> Array:
+        """The link scale without offsets: (..., rows, 1)."""
+        model = self.state.model
+        return model.link(self.design.values, self.state.posterior.mean[model.layout.weights, None])
+
+    @cached_property
+    def few(self) -> Array:
+        """Rows that stand for all, evenly spread over the link scale."""
+        order = np.argsort(np.atleast_2d(self.at_mean[..., 0] + self.design.offset).sum(0))
+        count = min(len(order), max(int(REPRESENTATIVES * self.share), _FEWEST_REPRESENTATIVES))
+        places = (np.arange(count) + 0.5) * self.weights.sum() / count
+        return order[np.searchsorted(self.weights[order].cumsum(), places, "right")]
+
+    @cached_property
+    def few_under_draws(self) -> Array:
+        model = self.state.model
+        return model.link(self.design.values[self.few], self.state.posterior.draws[:, model.layout.weights].T)
+
+
+def _average(batch: _Batch, ends: Ends, signs: Signs) -> Effect:
+    model, posterior, strata = batch.state.model, batch.state.posterior, batch.design.strata
+    moves, basis, offsets, random, size = ends
 
     def expected(eta: Array, rows: Rows, parameters: Array) -> Array:
         """(predictors, 2, rows, draws) to (classes, 2, rows, draws)."""
@@ -302,15 +410,18 @@ def _average(
         )
         return found.reshape(-1, *eta.shape[1:])
 
-    def link(rows: Rows, parameters: Array) -> Array:
-        found = model.link(values[:, rows], parameters[:, model.layout.weights].T) + offsets[..., rows, None]
-        return found.reshape(-1, *found.shape[-3:])
+    def link(before: Array, rows: Rows, parameters: Array) -> Array:
+        """``before`` is the rows' link scale without offsets or the change."""
+        used = np.flatnonzero(basis.any(0))
+        effects = (basis[:, used] * model.membership[:, None, used]) @ parameters[:, used].T
+        found = moves[:, rows] @ effects[:, None] + offsets[..., rows, None]
+        return found + before.reshape(len(found), 1, *before.shape[-2:])
 
     def effect(found: Array, shares: Array) -> Array:
         return shares @ (signs[0] * found[:, 0] + signs[1] * found[:, 1]) / size
 
     def expansion(rows: Rows, shares: Array) -> tuple[Array, Array]:
-        eta, own = link(rows, point), values[:, rows]
+        eta = link(batch.at_mean[..., rows, :], rows, point)
         by_weight = np.zeros(1)
         for step, members in zip(
             STEP * np.eye(len(eta))[..., None, None, None], model.membership, strict=True
@@ -318,8 +429,9 @@ def _average(
             slopes = np.ones_like(eta)
             if not is_linear:
                 slopes = (expected(eta + step, rows, point) - expected(eta - step, rows, point)) / (2 * STEP)
-            ends = [sign * (slopes[:, k, :, 0] * shares) @ own[k] for k, sign in enumerate(signs)]
-            by_weight = by_weight + members * (ends[0] + ends[1])
+            pulls = slopes[..., 0] * shares * np.array(signs)[:, None]
+            moved = np.tensordot(pulls, moves[:, rows], 2) @ basis
+            by_weight = by_weight + members * (pulls.sum(1) @ batch.design.values[rows] + moved)
         by_other = [
             effect(expected(eta, rows, point + move) - expected(eta, rows, point - move), shares) / (2 * STEP)
             for move in STEP * np.eye(point.size)[model.layout.scales]
@@ -328,20 +440,10 @@ def _average(
 
     point, is_linear = posterior.mean[None], model.family.link.is_linear and not model.family.multi_predictor
     offsets = np.moveaxis(offsets, 0, -2)
-    at_mean, gradient = expansion(slice(None), weights / weights.sum())
+    at_mean, gradient = expansion(slice(None), batch.weights / batch.weights.sum())
     if posterior.is_frequentist or model.family.link.is_linear:
-        return Effect(at_mean, gradient, np.zeros(1))
-    eta = link(slice(None), point).sum((0, 3))
-    rows = eta.shape[1]
-    count = min(rows, max(int(REPRESENTATIVES * share), _FEWEST_REPRESENTATIVES))
-    order, alike = np.argsort(eta.sum(0)), np.full(count, 1 / count)
-    few = order[
-        np.searchsorted(weights[order].cumsum(), (np.arange(count) + 0.5) * weights.sum() / count, "right")
-    ]
+        return Effect(at_mean, gradient, np.zeros((len(at_mean), 1)))
+    few, alike = batch.few, np.full(len(batch.few), 1 / len(batch.few))
     few_at_mean, few_gradient = expansion(few, alike)
-    exact = effect(expected(link(few, posterior.draws), few, posterior.draws), alike)
-    return Effect(
-        at_mean,
-        gradient,
-        exact - few_at_mean[:, None] - few_gradient @ (posterior.draws - posterior.mean).T,
-    )
+    exact = effect(expected(link(batch.few_under_draws, few, posterior.draws), few, posterior.draws), alike)
+    return Effect(at_mean, gradient, exact - few_at_mean[:, None] - _moves(few_gradient, posterior))

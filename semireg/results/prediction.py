@@ -10,6 +10,7 @@ from semireg.data.schema import read_new
 from semireg.data.source import Data, Source
 from semireg.data.table import Table
 from semireg.errors import SemiregError, check_choice, check_flag
+from semireg.families.links import IDENTITY
 from semireg.families.survival import TimeToEvent
 from semireg.inference.likelihood import TILE
 from semireg.inference.merging import distinct
@@ -22,6 +23,7 @@ from semireg.model.training_rows import TrainingRows
 from semireg.results import novelty
 from semireg.results.averaged_rows import unit_design
 from semireg.results.coefficients import limits
+from semireg.results.expansion import FEWEST_GROUPS, Expansion
 from semireg.terms.group_effects import GroupEffects
 from semireg.util.arrays import Array, Rows, chunks
 from semireg.util.notices import warn
@@ -210,34 +212,62 @@ def _through_draws(state: FitState, design: Design, codes: Array | None, request
     design, codes = design[first], codes[first]
     if request.linear:
         design = _as_reported(state, design)
-    result = np.empty((len(codes), 1 + len(request.probabilities), len(_labels(state, request)) or 1))
+    result = np.full((len(codes), 1 + len(request.probabilities), len(_labels(state, request)) or 1), np.nan)
+    if model.expands and (unknown := (codes < 0).all(1)).any():
+        result[unknown] = _expanded(state, design[unknown], request)
     thinned, pattern = _thinned(state), (codes < 0) @ 2 ** np.arange(codes.shape[1])
-    for alike in (np.flatnonzero(pattern == value) for value in np.unique(pattern)):
-        new = codes[alike[0]] < 0
+    lacks_mean, lacks_limits = (np.isnan(own).any((1, 2)) for own in (result[:, :1], result[:, 1:]))
+    for alike in (pattern == value for value in np.unique(pattern)):
+        new, places = codes[alike.argmax()] < 0, np.flatnonzero(alike & lacks_mean)
         central = _at_centre(state) if model.predicts_at_centre(new) else thinned
-        for rows in (alike[part] for part in chunks(len(alike), TILE // len(central.posterior.draws))):
+        for rows in (places[part] for part in chunks(len(places), TILE // len(central.posterior.draws))):
             eta = link_draws(central, design[rows], codes[rows])
             if posterior.is_stretched and new.all():
                 eta = _scaled_about_mean(eta, _by_predictor(state, posterior.unstretch, design[rows]))
             result[rows, 0] = _expected(central, eta, new, design[rows], request).mean(-1)
-        for rows in (
-            alike[part] for part in chunks(len(alike), _ROWS_FOR_QUANTILES) if request.probabilities
-        ):
-            eta = link_draws(state, design[rows], codes[rows])
-            if posterior.df_varies and new.all():  # the draws are normal, the interval is t's
-                wider = widening(
-                    _by_predictor(state, posterior.degrees, design[rows]), request.probabilities[-1]
-                )
-                eta = _scaled_about_mean(eta, wider)
-            if (spread := design.disagreement[..., rows]).any():
-                # Each predictor gets the same scores in another order.
-                scores = np.array(
-                    [np.roll(posterior.normal_scores[::-1], k) for k in range(len(model.membership))]
-                )
-                eta += spread[..., None] * (scores[:, None] if model.family.multi_predictor else scores)
-            found = _expected(state, eta, new, design[rows], request)
-            result[rows, 1:] = quantiles(found, request.probabilities).swapaxes(1, 2)
+        places = np.flatnonzero(alike & lacks_limits)
+        for rows in (places[part] for part in chunks(len(places), _ROWS_FOR_QUANTILES)):
+            result[rows, 1:] = _limits(state, design[rows], codes[rows], request)
     return result[kind]
+
+
+def _expanded(state: FitState, design: Design, request: Request) -> Array:
+    """For rows of new groups. It is NaN where only the draws will do."""
+    model, posterior = state.model, state.posterior
+    new, columns = np.ones(len(model.groupings), bool), len(_labels(state, request)) or 1
+    result = np.full((len(design.values), 1 + len(request.probabilities), columns), np.nan)
+    is_central = posterior.is_frequentist or model.predicts_at_centre()
+    if (is_central and not request.probabilities) or any(g.count < FEWEST_GROUPS for g in model.groupings):
+        return result
+
+    def predict(eta: Array, parameters: Array, rows: Design) -> Array:
+        return _expected(
+            replace(state, posterior=replace(posterior, draws=parameters)), eta, new, rows, request
+        )
+
+    expansion = Expansion(
+        state, predict, IDENTITY if request.linear else model.family.prediction_link, columns
+    )
+    for rows in chunks(len(result), _BATCH_CELLS // (columns * model.layout.size * len(model.membership))):
+        narrowing = np.atleast_2d(_by_predictor(state, posterior.unstretch, design[rows]))
+        result[rows] = expansion.summarise(design[rows], request.probabilities, narrowing)
+    if is_central:
+        result[:, 0] = np.nan
+    return result
+
+
+def _limits(state: FitState, design: Design, codes: Array, request: Request) -> Array:
+    """Quantiles over all the draws, for rows that are new in the same groupings."""
+    model, posterior, new = state.model, state.posterior, codes[0] < 0
+    eta = link_draws(state, design, codes)
+    if posterior.df_varies and new.all():  # the draws are normal, the interval is t's
+        wider = widening(_by_predictor(state, posterior.degrees, design), request.probabilities[-1])
+        eta = _scaled_about_mean(eta, wider)
+    if design.disagreement.any():
+        # Each predictor gets the same scores in another order.
+        scores = np.array([np.roll(posterior.normal_scores[::-1], k) for k in range(len(model.membership))])
+        eta += design.disagreement[..., None] * (scores[:, None] if model.family.multi_predictor else scores)
+    return quantiles(_expected(state, eta, new, design, request), request.probabilities).swapaxes(1, 2)
 
 
 def _by_predictor(state: FitState, of_rows: Callable[[Array], Array], design: Design) -> Array:

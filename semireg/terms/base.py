@@ -1,7 +1,7 @@
 """What every term offers: a ``Learner`` before fitting, and a ``Term`` after."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from functools import cached_property
@@ -89,6 +89,14 @@ class Term(Record):
     @abstractmethod
     def columns(self, table: Table) -> Columns:
         """The term on any rows. A row's columns must not depend on the other rows."""
+
+    def moving(self, table: Table, names: Collection[str]) -> Columns:
+        """What changes with these data columns. Changes in ``columns`` are those in it, times ``basis``."""
+        return self.columns(table)
+
+    def basis(self, names: Collection[str]) -> Array:
+        """(columns of ``moving``, weights)"""
+        return np.eye(self.width)
 
     @abstractmethod
     def describe(self, gamma: Array) -> list[Description]: ...

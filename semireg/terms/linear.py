@@ -1,6 +1,6 @@
 """The intercept and all linear terms, on internal columns that do not depend on units or origin."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from math import prod
@@ -156,6 +156,17 @@ class Linear(Term, tag="term.linear"):
             for rows in chunks(len(design), _ROWS_AT_ONCE):
                 design[rows] = design[rows] @ self.scaling
         return Columns(design)
+
+    def _using(self, names: Collection[str]) -> list[int]:
+        return sorted({column for name in names for column in self.columns_by_input.get(name, ())})
+
+    def moving(self, table: Table, names: Collection[str]) -> Columns:
+        products = tuple(dict.fromkeys(self.owners[column] for column in self._using(names)))
+        return Columns(raw_columns(products, table, lambda factor: factor.expression.evaluate(table)))
+
+    def basis(self, names: Collection[str]) -> Array:
+        # The constant columns always sum to 1, so their changes cancel whatever ``to_user`` adds to them all.
+        return self.to_user[self._using(names)]
 
     @property
     def contribution_labels(self) -> list[str]:

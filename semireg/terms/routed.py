@@ -4,6 +4,7 @@ A term knows nothing of them. It learns as if one predictor were the whole model
 fit so far, and ``Routed`` then says which predictor it adds to.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -54,6 +55,12 @@ class Routed(Term, tag="term.routed"):
 
     def columns(self, table: Table) -> Columns:
         return self.routed(self.term.columns(table))
+
+    def moving(self, table: Table, names: Collection[str]) -> Columns:
+        return self.routed(self.term.moving(table, names))
+
+    def basis(self, names: Collection[str]) -> Array:
+        return np.kron(np.eye(len(self.predictors)), self.term.basis(names))
 
     def routed(self, own: Columns) -> Columns:
         copies = len(self.predictors)

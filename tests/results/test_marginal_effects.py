@@ -121,3 +121,16 @@ def test_a_transform_that_is_steep_at_zero_gets_the_effect_of_a_rise(term, unit,
     found = fit.marginal_effects(rows).loc["x"]
     assert found.change == f"rise of {rise}"
     assert found.estimate == pytest.approx((fit.predict(rows + rise) - fit.predict(rows)).mean())
+
+
+@pytest.mark.parametrize(("family", "outcome"), [("bernoulli", "malignant"), ("multinomial", "site")])
+@pytest.mark.parametrize("method", ["mle", "tmvi"])
+def test_a_plain_slope_shares_its_work_and_keeps_its_result(family, outcome, method):
+    data = semireg.datasets.simulate_cohort(500)
+    shared, alone = (
+        semireg.fit(f"{outcome} ~ {right} + sex", data, method, family=family).marginal_effects(
+            data, per="sd"
+        )
+        for right in ("age + size", "I(1 * age) + I(1 * size)")
+    )
+    assert (shared.iloc[:, :4] - alone.iloc[:, :4]).div(alone.se, axis=0).abs().max(axis=None) < 0.02
