@@ -227,7 +227,7 @@ PLOTS = {
     "calibration": lambda family, rows: fitted(family).plot_calibration(rows, **horizon(family)),
     "decision": lambda family, rows: fitted(family).plot_decision(rows, **horizon(family)),
     "survival": lambda family, rows: fitted(family).plot_survival(rows),
-    "surface": lambda family, rows: fitted(family).plot_surface("x", "age"),
+    "surface": lambda family, rows: fitted(family).plot_surface("x", "dose"),
     "history": lambda family, rows: with_image(family).plot_history(),
     "sensitivity": lambda family, rows: with_image(family).plot_sensitivity(
         "x" if OUTCOMES[family].part is None else (OUTCOMES[family].part, "x")
