@@ -15,6 +15,7 @@ from semireg.util.arrays import Array, Tensor, as_indices, namespace, summing
 
 # The names of a response's places on the grid. Without delayed entry it has none for the entry.
 EXIT, ENTRY = ("_exit_cell", "_exit_into"), ("_entry_cell", "_entry_into")
+STRATUM = "_stratum"
 
 
 def stan_code(eta: str) -> StanCode:

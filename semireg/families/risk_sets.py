@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from semireg.families.hazard_likelihood import STRATUM
 from semireg.families.response import Response
 from semireg.util.arrays import Array, summing
 
@@ -24,7 +25,7 @@ class RiskSets:
         arrays = response.arrays
         times, place = np.unique(arrays["exit"], return_inverse=True)
         after_entry = np.searchsorted(times, arrays["entry"], "right") if "entry" in arrays else 0
-        origin = arrays["_stratum"] * stratified * len(times)
+        origin = arrays[STRATUM] * stratified * len(times)
         steps, last = np.unique(origin + place, return_inverse=True)
         return cls(times[steps % len(times)], np.searchsorted(steps, origin + after_entry), last)
 

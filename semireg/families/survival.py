@@ -17,7 +17,14 @@ from semireg.families.base import FAMILIES, STRATA, Choices, Family, LogLikeliho
 from semireg.families.baseline import Baseline, FollowUp
 from semireg.families.binary import Binary
 from semireg.families.follow_up import learn_causes, learn_status, read_follow_up, status_column
-from semireg.families.hazard_likelihood import ENTRY, EXIT, BaselineSlopes, CauseLikelihood, stan_code
+from semireg.families.hazard_likelihood import (
+    ENTRY,
+    EXIT,
+    STRATUM,
+    BaselineSlopes,
+    CauseLikelihood,
+    stan_code,
+)
 from semireg.families.links import LOG, LOGIT, TINY, Link, capped_exp, expit
 from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
@@ -84,7 +91,7 @@ class TimeToEvent(Family):
 
     def encode(self, table: Table, column: str) -> Response:
         rows: FollowUp = read_follow_up(table, self._cause_codes(table))
-        grid, arrays = self.baseline.grid, {"exit": rows.exit, "_stratum": rows.stratum}
+        grid, arrays = self.baseline.grid, {"exit": rows.exit, STRATUM: rows.stratum}
         leaves = grid.at_risk_until(rows.entry, rows.exit, rows.cause > 0)
         arrays |= zip(EXIT, grid.place(leaves, rows.stratum), strict=True)
         if len(table.columns.keys() - {STRATA}) == 3:

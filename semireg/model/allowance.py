@@ -10,12 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from semireg.families.equal_information import EqualInformation
+from semireg.families.hazard_likelihood import STRATUM
 from semireg.inference.laplace import Laplace, approximate
+from semireg.inference.merging import likelihood_of
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Regression
 from semireg.terms.base import Term
 from semireg.terms.cnn import CNN
-from semireg.util.arrays import Array, spans
+from semireg.util.arrays import Array, spans, summing
 from semireg.util.records import Record, has_shape, require
 from semireg.vision.adjustment.unread_share import RELATIVE_SD
 
@@ -65,18 +68,44 @@ def find_allowance(terms: Sequence[Term], laplace: Laplace, bayesian: bool) -> A
     without_image = np.zeros(regression.width)
     without_image[others] = tabular.mode[: len(others)]
 
-    # Regress the image's effect on the other columns, under their priors. The information is taken at a
-    # constant prediction, since rows weighted by their own fitted effects would distort the slopes.
-    point = laplace.mode.copy()
-    point[regression.layout.weights], point[regression.layout.linear] = 0, regression.start
-    information = laplace.likelihood.expand(point).information[others]
-    prior = (laplace.precision - laplace.fit.information)[others]
+    # Regress the image's effect on the other columns, under their priors.
+    information = _equal_information(laplace)[others]
+    prior = (laplace.precision - laplace.fit.information)[others, : regression.width]
     removed = np.zeros(regression.width)
     removed[others] = np.linalg.solve(
         (information + prior)[:, others], information[:, own] @ laplace.mode[own]
     )
     unread = max(term.bare.unread for term in images if isinstance(term.bare, CNN))
     return Allowance(unread, RELATIVE_SD * unread, _centred(removed, regression), without_image)
+
+
+def _equal_information(laplace: Laplace) -> Array:
+    """The weights' information matrix, had every observation the mean information at a constant prediction.
+
+    A row's own information follows its fitted effect, and in some families its outcome: a long survival time
+    or a high count has more. Both go with the image, so weighting by it would flatten the slopes.
+    """
+    regression, layout = laplace.regression, laplace.layout
+    constant = np.zeros(regression.width)
+    constant[layout.linear] = regression.start
+    family = EqualInformation.of(
+        regression.family, regression.response, regression.link(constant), laplace.mode[layout.aux]
+    )
+    equal = replace(
+        regression, family=family, design=_within_strata(regression), offset=0 * regression.offset
+    )
+    point = np.append(np.zeros(regression.width), laplace.mode[layout.covariance])
+    return likelihood_of(equal).expand_weights(point).information
+
+
+def _within_strata(regression: Regression) -> Array:
+    """The columns without their differences between a survival model's strata, which the baselines absorb."""
+    design, response = regression.design, regression.response
+    if (strata := response.arrays.get(STRATUM)) is None:
+        return design
+    total = summing(strata, strata.max() + 1) * response.weights
+    means = total @ design / total.sum(1)[:, None]
+    return design - means[strata] + np.average(design, 0, response.weights)
 
 
 def _centred(weights: Array, regression: Regression) -> Array:

@@ -156,3 +156,28 @@ def test_on_dermoscopy_the_allowance_brings_a_null_exposure_back(shared_data):
     ratios = fit.sensitivity("x")["odds_ratio"]
     assert np.log(ratios[0]) - oracle.params["x"] > 1.5 * oracle.bse["x"]
     assert abs(fit.params["x"] - oracle.params["x"]) < fit.bse["x"] < 1.6 * oracle.bse["x"]
+
+
+@pytest.mark.parametrize(
+    ("left", "family"),
+    [
+        ("Surv(time, died) ~ x", "survival"),
+        ("Surv(time, died) ~ x + strata(half)", "survival"),
+        ("count ~ x", "negbinomial"),
+    ],
+)
+def test_what_was_removed_does_not_depend_on_who_lived_long_or_had_high_counts(left, family, monkeypatch):
+    monkeypatch.setattr(unread_share, "unread_share", lambda *_: 0.4)
+    data, rng = study(500, 0), np.random.default_rng(1)
+    data = data.assign(
+        time=rng.exponential(np.exp(-data.y)),
+        died=rng.random(500) < 0.8,
+        count=rng.poisson(np.exp(data.y / 2) * rng.gamma(2, 1, 500)),
+        half=data.x + rng.normal(size=500) > 0,
+    )
+    fit = semireg.fit(f"{left} + {TERM}", data, "mle", family=family)
+    table = np.log(fit.sensitivity("x").iloc[:, 0])
+    read = fit.predict(which="linear") - table[0] * data.x  # the image's held-out effect
+    columns = [data.x, np.ones(500), *([data.half] if "strata" in left else [])]
+    slope = np.linalg.lstsq(np.column_stack(columns), read)[0][0]
+    assert table[0] - table[1] == pytest.approx(slope, rel=0.01)
