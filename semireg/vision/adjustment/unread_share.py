@@ -13,13 +13,13 @@ from semireg.vision.training.ridge import residuals
 # Readers of a trait that is read in full still differ by about this over the rows, as each estimates weights.
 SAMPLING_DISAGREEMENT = 15.0
 # With independent errors, one minus the readers' correlation would be the unread share itself. They learn
-# from the same rows and share most of their errors, so it shows about a quarter of that share.
-UNREAD_PER_DISAGREEMENT = 4.0
+# from the same rows and share most of their errors, so it shows about a fifth of that share.
+UNREAD_PER_DISAGREEMENT = 5.0
 # More disagreement than this implies may only mean that one reader is the better. It lies between the shares,
-# 0.1 to 0.5, that were left in simulations on dermoscopy.
-MOST_UNREAD = 1 / 3
+# 0.1 to 0.7, that were left in simulations on dermoscopy.
+MOST_UNREAD = 0.4
 # The SD of the unread share over its mean, so that its 95% range covers both none and twice the mean.
-RELATIVE_SD = 2 / 3
+RELATIVE_SD = 0.55
 
 # A trait has not been learnt if the two readers' scores disagree by this much, and the nets' own do too.
 _READERS_DISAGREE, _NETS_DISAGREE = 0.2, 0.07

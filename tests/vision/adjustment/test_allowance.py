@@ -52,7 +52,7 @@ def test_the_estimate_moves_on_by_a_share_of_what_the_image_removed(plain, allow
     removed = without - plain.params["x"]
     assert plain.params["x"] > 4 * plain.bse["x"]
     assert allowed.params["x"] == pytest.approx(plain.params["x"] - 0.4 * removed)
-    assert allowed.bse["x"] == pytest.approx(np.hypot(plain.bse["x"], 2 / 3 * 0.4 * removed))
+    assert allowed.bse["x"] == pytest.approx(np.hypot(plain.bse["x"], 0.55 * 0.4 * removed))
     assert allowed.draws()["x"].std() == pytest.approx(allowed.bse["x"], rel=0.03)
     assert allowed.conf_int().loc["x"].prod() < 0
 
@@ -134,9 +134,9 @@ def test_readers_that_agree_leave_little_unread():
     readings[0, :, 2] = 0
     differ = unread_share.disagreement(*readings)
     assert differ == pytest.approx([0.01 / 1.01, 0.04 / 1.04, 1], rel=0.05)
-    assert unread_share.unread_share(0.01, np.array([0.04, 0.02]), 3000) == pytest.approx(0.06)
+    assert unread_share.unread_share(0.01, np.array([0.04, 0.02]), 3000) == pytest.approx(0.075)
     assert unread_share.unread_share(0.01, np.array([0.04]), 500) == 0
-    assert unread_share.unread_share(0.5, np.array([0.5]), 500) == pytest.approx(1 / 3)
+    assert unread_share.unread_share(0.5, np.array([0.5]), 500) == pytest.approx(0.4)
 
 
 def test_a_faint_trait_is_said_not_to_be_learnt():
