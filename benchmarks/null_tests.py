@@ -34,6 +34,7 @@ SETTINGS = {
     "patients": setting("alike ~ x + site + s(age)", groups="patient"),
     "12 centres": setting("local ~ x + site + treated", groups="centre"),
     "12 centres, random": setting("local ~ x + site + treated + (1 | centre)", runs=SLOW_RUNS),
+    "random slopes": setting("sloped ~ x + site + z + (z | centre)", family="gaussian", runs=SLOW_RUNS),
     "sampling weights": setting("y ~ x + site + s(z)", sampling_weights="weight"),
     "imputed": setting("y ~ x + gappy", runs=SLOW_RUNS, missing="impute", imputations=10),
     "gaussian": setting("measure ~ x + site + s(z)", family="gaussian"),
@@ -68,7 +69,7 @@ def study(seed, rows=300):
     return pd.DataFrame(
         {
             "x": x,
-            "z": rng.normal(size=rows),
+            "z": (z := rng.normal(size=rows)),
             "skewed": rng.lognormal(size=rows),
             "site": site,
             "gappy": np.where(rng.random(rows) < 0.15 + 0.2 * y, None, site),
@@ -93,6 +94,9 @@ def study(seed, rows=300):
             "visits": rng.poisson(np.exp(eta + frailty / 2)),
             "years": np.minimum(lasting := -np.log(expit(shared)) * np.exp(-eta), times[0]),
             "ended": lasting < times[0],
+            "sloped": eta
+            + (rng.normal(0, 0.5, (2, 12))[:, centre] * [np.ones(rows), z]).sum(0)
+            + rng.normal(size=rows),
         }
     )
 
