@@ -48,4 +48,5 @@ bench: $(VENV)/.installed-base $(PEERS)/.installed
 	$(BIN)/python -c "import semireg; semireg.install_stan()"
 	PEER_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/calls.py
+	$(BIN)/python benchmarks/wide.py
 	$(BIN)/python benchmarks/training.py

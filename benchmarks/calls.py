@@ -1,11 +1,14 @@
-"""Time and peak memory of each public call, at three sizes, on continuous predictors where no rows merge.
+"""Processor time and peak memory of each public call, at three sizes, on predictors where no rows merge.
 
-Usage: python benchmarks/calls.py [part of a row's name]
+Usage: python benchmarks/calls.py [a regular expression that a row's name must match]
 """
 
+import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
 from functools import cache
 from pathlib import Path
@@ -18,6 +21,8 @@ import semireg
 
 SIZES = (300, 3_000, 30_000)
 LINEAR = "a + b + c + d + site"
+WIDE_SHARE = 30  # a wide table has so many times fewer rows, and 1,500 columns
+OUTCOMES = {"survival": "Surv(time, died)", "binomial": "cbind(cases, 10 - cases)", "multinomial": "ordinal"}
 
 
 @cache
@@ -34,13 +39,30 @@ def table(rows):
         gaussian=rng.normal(eta),
         poisson=rng.poisson(np.exp(eta)),
         negbinomial=rng.poisson(np.exp(eta) * rng.gamma(3, 1 / 3, rows)),
+        time=np.minimum(time := rng.weibull(1.3, rows) * np.exp(-eta / 1.3), lost := rng.uniform(0, 4, rows)),
+        died=time < lost,
+        cause=(time < lost) * rng.integers(1, 3, rows),
+        cases=rng.binomial(10, 1 / (1 + np.exp(-eta))),
+        copies=rng.integers(1, 5, rows),
+        gappy=data.a.mask(rng.random(rows) < 0.1),
+        rater=rng.integers(0, rows // 20, rows),
     )
 
 
-def fitting(terms=LINEAR, method="tmvi", family="bernoulli", **options):
-    return lambda rows: (
-        lambda: semireg.fit(f"{family} ~ {terms}", table(rows), method, family=family, **options)
-    )
+@cache
+def wide_table(rows):
+    rng = np.random.default_rng(22)
+    data = pd.DataFrame(rng.normal(size=(max(rows // WIDE_SHARE, 20), 1500))).add_prefix("x")
+    return data.assign(y=data.iloc[:, :5].sum(axis=1) * 1.5 > rng.logistic(size=len(data)))
+
+
+def fitting(terms=LINEAR, method="tmvi", family="bernoulli", outcome=None, **options):
+    formula = f"{outcome or OUTCOMES.get(family, family)} ~ {terms}"
+    return lambda rows: lambda: semireg.fit(formula, table(rows), method, family=family, **options)
+
+
+def fitting_wide(method, **options):
+    return lambda rows: lambda: semireg.fit("y ~ .", wide_table(rows), method, **options)
 
 
 def using(call, **model):
@@ -79,29 +101,67 @@ def interval(fit, data):
     return fit.predict(data, interval=True)
 
 
+def risks(fit, data):
+    return fit.predict(data, interval=True, times=[1])
+
+
+def clock():
+    """With that of Stan's processes."""
+    return time.process_time() + sum(os.times()[2:4])
+
+
+RANDOM, SLOPE = f"{LINEAR} + (1 | patient)", f"{LINEAR} + (a | patient)"
+COMPETING = {"family": "survival", "outcome": "Surv(time, cause, censored=0)"}
+FAMILIES = ("ordinal", "gaussian", "poisson", "negbinomial", "binomial", "multinomial", "survival")
+SITES = {"site": "p"}, {"site": "q"}
+
 CALLS = {
     **{f"fit, `{m}`": fitting(method=m) for m in ("mle", "evidence_ard", "gauss_vi", "tmvi", "mcmc")},
-    **{f"fit, `{f}`": fitting(family=f) for f in ("ordinal", "gaussian", "poisson", "negbinomial")},
+    **{f"fit, `{f}`": fitting(family=f) for f in FAMILIES},
+    "fit, competing risks": fitting(**COMPETING),
+    "fit, `sigma=`": fitting(family="gaussian", sigma="~ a + site"),
+    "fit, `weights=`": fitting(weights="copies"),
+    "fit, `sampling_weights=`": fitting(sampling_weights="copies"),
+    "fit, imputation": fitting("gappy + b + c + d + site", missing="impute"),
     "fit, `groups=`": fitting(groups="patient"),
+    "fit, `mle`, `groups=`": fitting(method="mle", groups="patient"),
     "fit, `s()`": fitting("a + s(b) + c"),
+    "fit, `te()`": fitting("te(a, b) + c"),
     "fit, `mlp()`": fitting("a + mlp(b, c, d)"),
-    "fit, random intercept": fitting(LINEAR + " + (1 | patient)"),
+    "fit, random intercept": fitting(RANDOM),
+    "fit, random slope": fitting(SLOPE),
+    "fit, crossed intercepts": fitting(f"{RANDOM} + (1 | rater)"),
+    "fit, wide, `evidence_ard`": fitting_wide("evidence_ard"),
+    "fit, wide, a stated prior": fitting_wide("tmvi", prior=semireg.Normal(0, 0.05)),
     "fit, `cnn()`, 16 px, 3 epochs": fitting_images,
     "predict": using(lambda fit, data: fit.predict(data)),
     "predict, interval": using(interval),
     "predict, interval, `s()`": using(interval, terms="a + s(b) + c"),
+    "predict, interval, `te()`": using(interval, terms="te(a, b) + c"),
     "predict, interval, `ordinal`": using(interval, family="ordinal"),
-    "predict, interval, random intercept": using(interval, terms=LINEAR + " + (1 | patient)"),
+    "predict, interval, `multinomial`": using(interval, family="multinomial"),
+    "predict, interval, `survival`": using(risks, family="survival"),
+    "predict, interval, competing risks": using(risks, **COMPETING),
+    "predict, interval, random intercept": using(interval, terms=RANDOM),
+    "predict, interval, random slope": using(interval, terms=SLOPE),
     "predict, interval, `cnn()`": predicting_images,
     "predict, new count": using(lambda fit, data: fit.predict(data, "prediction"), family="negbinomial"),
     "effects": using(lambda fit, data: fit.effects(data)),
     "marginal_effects": using(lambda fit, data: fit.marginal_effects(data)),
+    "contrast, standardised": using(lambda fit, data: fit.contrast(*SITES, data=data, scale="difference")),
+    "table": using(lambda fit, _: str(fit.table())),
+    "anova": using(lambda fit, _: fit.anova()),
+    "check, `ordinal`": using(lambda fit, _: fit.check(), family="ordinal"),
+    "check, `survival`": using(lambda fit, _: fit.check(), family="survival"),
     "novelty": using(lambda fit, data: fit.novelty(data)),
     "evaluate": using(lambda fit, data: fit.evaluate(data)),
     "evaluate, `groups=`": using(lambda fit, data: fit.evaluate(data, groups="patient")),
+    "evaluate, `survival`": using(lambda fit, data: fit.evaluate(data, horizon=1), family="survival"),
     "compare": using(lambda fit, data: semireg.compare({"one": fit, "two": fit}, data)),
+    "recalibrate": using(lambda fit, data: fit.recalibrate(data, slope=True)),
     "summary, odds_ratios": using(lambda fit, _: (str(fit.summary()), fit.odds_ratios())),
     "save, load": using(save_and_load),
+    "validate, 20 repeats": workflow(lambda formula, data: semireg.validate(formula, data, repeats=20)),
     "cross_validate": workflow(semireg.cross_validate),
     "resample, 10 repeats": workflow(lambda formula, data: semireg.resample(formula, data, repeats=10)),
     "select_inputs, small grid": workflow(
@@ -118,15 +178,20 @@ if __name__ == "__main__":
         "Call", *(f"{rows:,} rows" for rows in SIZES), "Time grows", "Peak MB", "Memory grows", header=True
     )
     for name, prepare in CALLS.items():
-        if sys.argv[1:] and sys.argv[1] not in name:
+        if sys.argv[1:] and not re.search(sys.argv[1], name):
             continue
         works = [prepare(rows) for rows in SIZES]
-        times = [timed(work, 5, 1.0)[0] for work in works]
+        works[0]()  # the first call imports what it needs
+        times = [timed(work, 5, 0.5, clock)[0] for work in works]
         usual, large = map(peak_megabytes, works[1:])
         print_row(
             name, *map(seconds, times), f"{times[2] / times[1]:.1f}", f"{large:.0f}", f"{large / usual:.1f}"
         )
     print(
         "\nimport semireg:",
-        seconds(timed(lambda: subprocess.run([sys.executable, "-c", "import semireg"], check=True))[0]),
+        seconds(
+            timed(lambda: subprocess.run([sys.executable, "-c", "import semireg"], check=True), clock=clock)[
+                0
+            ]
+        ),
     )

@@ -217,6 +217,22 @@ def smooth():
     )
 
 
+def surface():
+    rng = np.random.default_rng(41)
+    x, z = rng.normal(size=(2, 20_000))
+    eta = np.sin(1.5 * x) * np.tanh(z) + 0.4 * z - 0.5
+    data = pd.DataFrame({"x": x, "z": z, "y": (eta > rng.logistic(size=len(x))).astype(int)})
+    ours, fit = timed(lambda: semireg.fit("y ~ te(x, z)", data), 10, clock=time.process_time)
+    code = """suppressMessages(library(mgcv))
+    t <- replicate(3, sum(system.time(m <<- gam(y ~ te(x, z), binomial, d, method='REML'))[1:2]))
+    p <- predict(m, d[1:200, ], se.fit=TRUE); cat(min(t), p$fit, p$se.fit)"""
+    (theirs,), values, se = np.split(run_r(code, data), [1, 201])
+    error = np.abs((fit.predict(data.head(200), which="linear") - values) / se).max()
+    report(
+        "`tmvi`, `te(x, z)`, 20,000 rows", ours, "mgcv", theirs, f"within {error:.2f} SE of mgcv at 200 rows"
+    )
+
+
 def patients():
     data = isic()
     ours, fit = timed(lambda: semireg.fit(FORMULA + " + (1 | patient_id)", data), 3)
@@ -325,13 +341,14 @@ if __name__ == "__main__":
         german,
         million,
         smooth,
+        surface,
         patients,
         network,
         survival,
         classes,
         cold_start,
     ):
-        if benchmark in (smooth, patients, survival) and not shutil.which("Rscript"):
+        if benchmark in (smooth, surface, patients, survival) and not shutil.which("Rscript"):
             print(f"{benchmark.__name__}: not run, since Rscript is not installed", file=sys.stderr)
         elif benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             benchmark()

@@ -32,6 +32,15 @@ def to_levels(name: str, column: pd.Series) -> Levels:
             f"column {name!r} holds lists, arrays or images where numbers or text are needed. "
             f"For images, write cnn({name})."
         ) from error
+    if cells.dtype.kind in "iu":  # identifiers are many, and need no tidying
+        whole = np.asarray(cells)
+        order = np.arange(len(whole)) if declared else np.argsort(whole)
+        found = Levels(
+            np.asarray(codes, np.intp),
+            tuple(map(str, whole.tolist())),
+            declared and bool(column.dtype.ordered),
+        )
+        return found.recode(np.argsort(order), tuple(map(str, whole[order].tolist())))
     labels = _labels(cells)
     names = tuple(dict.fromkeys(text for text in labels if text))
     if not declared:

@@ -16,9 +16,9 @@ def inner_range(x: Array) -> tuple[float, float]:
     return _mean_of_lowest(x), -_mean_of_lowest(-x)
 
 
-def outer_range(x: Array) -> tuple[float, float]:
+def outer_range(x: Array, inner: tuple[float, float] | None = None) -> tuple[float, float]:
     """The inner range, with each end moved out past every value, by the SD times a power of 2."""
-    (low, high), sd = inner_range(x), float(x.std())
+    (low, high), sd = inner or inner_range(x), float(x.std())
     gaps = low - x.min(), x.max() - high
     below, above = (float(sd * 2 ** np.ceil(np.log2(gap / sd))) if gap > 0 else 0.0 for gap in gaps)
     return low - below, high + above

@@ -47,7 +47,8 @@ class Variable(Record, tag="variable"):
         seen, weights = values[known], None if weights is None else weights[known]
         mean = float(np.average(seen, weights=weights))
         fill = (_commonest(seen, weights) if discrete else mean) if impute else None
-        return cls(name, "number", (), mean, *inner_range(seen), fill, outer_range(seen))
+        inner = inner_range(seen)
+        return cls(name, "number", (), mean, *inner, fill, outer_range(seen, inner))
 
     def validate(self) -> None:
         if self.kind == "level":
@@ -115,7 +116,11 @@ def _read(name: str, column: pd.Series, role: str) -> Values:
         values: Values = cells.to_levels(name, column)
     else:
         values = cells.to_values(name, column, any_text=role == "response")
-    if isinstance(values, Levels) and role in ("value", "discrete", "group"):
+    if (
+        isinstance(values, Levels)
+        and role in ("value", "discrete", "group")
+        and column.dtype.kind not in "iuf"
+    ):
         remedy = "number the groups, as with pd.factorize" if role == "group" else f"write C({name})"
         checks.refuse_case_variants(name, values.names, remedy)
         refuse_markers(name, values, column.index, remedy)
