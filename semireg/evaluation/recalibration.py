@@ -101,7 +101,8 @@ class _Clinic:
                 fixed = fixed + part.offset
         link = design.offset + model.link(design.values, state.posterior.mean[model.layout.weights])
         sloped = np.flatnonzero(slope & ~np.isin(family.predictors, family.own_formulas))
-        return cls(state, design, response, clusters, sampled, *np.atleast_2d(fixed, link - fixed), sloped)
+        fixed, effects = np.atleast_2d(fixed), np.atleast_2d(link - fixed)
+        return cls(state, design, response, clusters, sampled, fixed, effects, sloped)
 
     def recalibrated(self) -> FitState:
         family, response = self.state.model.family, self.response

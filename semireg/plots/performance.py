@@ -135,7 +135,7 @@ def _spread(ax: Axes, rows: HeldOut, colour: Any, is_first: bool) -> None:
             place = base + sign * reach / 2
             ax.text(1.01, place, name, transform=ax.transAxes, va="center", fontsize="x-small", color="0.3")
     if is_first and base:
-        ax.plot([0, 1], [base, base], transform=ax.transAxes, **canvas.GUIDE | {"linewidth": 0.5})
+        ax.plot([0, 1], [base, base], transform=ax.transAxes, **canvas.GUIDE)
 
 
 def _signed_root(x: Array) -> Array:

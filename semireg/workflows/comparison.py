@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import cast
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from semireg.api import Event
@@ -142,7 +143,7 @@ def _cross_validations(models: Mapping[str, Compared], has_threshold: bool) -> t
     (reference, first), *others = each.items()
     for name, own in others:
         pair, rows = f"{reference!r} and {name!r}", own._rows
-        if not (own.folds.equals(first.folds) and np.array_equal(own._groups, first._groups)):
+        if not (own.folds.equals(first.folds) and pd.Series(own._groups).equals(pd.Series(first._groups))):
             raise SemiregError(
                 f"{pair} were not cross-validated on the same splits. Give both the same rows, folds=, "
                 "groups= and seed=. If one drops incomplete rows, drop them first or pass missing='impute'."
