@@ -193,7 +193,9 @@ class RandomEffects(Term, tag="term.random_effects"):
         for part in self.parts:
             kinds = " and ".join(dict.fromkeys("intercept" if own else "slope" for own in part.is_intercept))
             where = f" in {part.where}" if part.where else ""
-            rows.append(Description(part.label, f"random {kinds}{where}, {self.count:,} groups"))
+            own = " and ".join(dict.fromkeys("level" if one else "effect" for one in part.is_intercept))
+            kind = f"random {kinds}{where}: each of {self.count:,} groups has its own {own}"
+            rows.append(Description(part.label, kind))
         return rows
 
 
