@@ -308,7 +308,7 @@ class Fit(Plots):
             which: ``"linear"`` for the link scale. Survival also has ``"survival"``, the restricted mean
                 ``"rmst"``, and the ``"median"``, which is NaN if it lies past the end of follow-up. With
                 competing risks those three are of the time to any event.
-            conditional: Use the random intercepts of groups seen in fitting. Others are averaged over.
+            conditional: Use the random effects of groups seen in fitting. Others are averaged over.
             times: For survival, in the unit of ``Surv()``.
             by: A column such as the lesion. Each of its values gets one prediction, from the mean of its
                 complete rows on the link scale.

@@ -17,7 +17,7 @@ from semireg.results.prediction import link_draws
 from semireg.util.arrays import Array, chunks
 
 _MOST_STEPS, _NEAR_PEAK = 200, 1e-4  # of Newton's method; the tolerance is a squared distance in SDs
-_NODES_A_SCALE = 5
+_NODES, _NODES_IF_NORMAL, _NODES_A_SCALE = 15, 3, 5
 _ROWS_AT_ONCE = 128
 _SMALLEST = float(np.finfo(float).tiny)
 
@@ -123,7 +123,7 @@ def _integrated(family: Family, response: Response, centre: Array, variance: Arr
         z = z + step.clip(-longest, longest)
         if (step**2 * precision).max() < _NEAR_PEAK:
             break
-    nodes, weights = hermite(family.nodes)
+    nodes, weights = hermite(_NODES_IF_NORMAL if family.least_squares else _NODES)
     z = z + nodes / np.sqrt(precision)
     terms = (
         family.log_likelihood(response, centre + sd * z, aux).value

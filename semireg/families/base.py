@@ -63,11 +63,15 @@ class StanCode(NamedTuple):
 
     ``model`` adds the log-likelihood, with its constants, to ``target``. It sees the vectors ``eta``, ``aux``
     and ``weights``, and the ``vectors`` and integer ``indices`` that ``Family.stan_data`` gives by name.
+
+    ``plain`` may do the same more quickly, with one of Stan's GLM functions, where every row counts once. In
+    place of ``eta`` it sees the matrix ``design``, its weights ``w`` and the offset ``shift``.
     """
 
     model: str
     vectors: tuple[str, ...] = ("value",)
     indices: tuple[str, ...] = ()
+    plain: str = ""
 
 
 class Family(Record):
@@ -106,7 +110,6 @@ class Family(Record):
     intercept_absorbed_by: ClassVar[str | None] = None  # parameters that are reported in its place
     # If this family fixes the variance at the mean, the one to use where counts vary more.
     overdispersed_alternative: ClassVar[str | None] = None
-    nodes: ClassVar[int] = 15  # quadrature points that integrate out a random intercept
     notes: ClassVar[tuple[str, ...]] = ()  # for the foot of the summary
 
     # Reading the outcome

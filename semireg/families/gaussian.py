@@ -20,13 +20,15 @@ class Gaussian(Family, tag="family.gaussian"):
     link = calibration_link = IDENTITY
     parameters = ("sigma",)
     metrics = ("log_score", "rmse", "mae", "calibration_intercept", "calibration_slope", "r2")
-    nodes = 3  # exact for the value and its first two derivatives
     least_squares = True
     adapts_prior = False
-    stan = StanCode("""
+    stan = StanCode(
+        """
         target += -0.5 * exp(-2 * aux[1]) * dot_product(weights, square(value - eta))
                   - sum(weights) * (aux[1] + 0.5 * log(2 * pi()));
-    """)
+        """,
+        plain="target += normal_id_glm_lpdf(value | design, shift, w, exp(aux[1]));",
+    )
 
     def encode(self, table: Table, column: str) -> Response:
         return Response.of(numbers_in(table, column).copy())  # it may be a view of the caller's array

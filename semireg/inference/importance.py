@@ -34,6 +34,12 @@ def reported_values(laplace: Laplace, theta: Array) -> Array:
     return np.hstack([theta[:, layout.linear], scales, theta[:, layout.weights] @ rows.T])
 
 
+def kurtosis(values: Array) -> Array:
+    """Each column's excess over a normal variable's."""
+    squares = (values - values.mean(0)) ** 2
+    return (squares**2).mean(0) / (squares.mean(0) ** 2).clip(1e-300) - 3
+
+
 def limit_error(values: Array, weights: Array) -> float:
     """The most that weighting moves a 95% limit of any column, in SDs, less two Monte Carlo errors."""
     order = np.argsort(values, axis=0)
@@ -42,6 +48,12 @@ def limit_error(values: Array, weights: Array) -> float:
     moves = [ordered[(mass < limit).sum(0), columns] - ordered[int(limit * count)] for limit in _LIMITS]
     noise = _LIMIT_SE * np.sqrt(max(1 / effective_size(weights) - 1 / count, 0))
     return float((np.abs(moves) / values.std(0).clip(1e-300)).max() - 2 * noise)
+
+
+def limit_difference(values: Array, better: Array) -> float:
+    """The most by which a 95% limit of any column differs from that of ``better`` draws, in their SDs."""
+    moves = np.quantile(values, _LIMITS, axis=0) - np.quantile(better, _LIMITS, axis=0)
+    return float((np.abs(moves) / better.std(0).clip(1e-300)).max())
 
 
 def resample(weights: Array, count: int, seed: int) -> Array:

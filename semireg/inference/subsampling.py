@@ -37,6 +37,10 @@ class SubsampledLikelihood:
         zeros = np.zeros_like(laplace.precision)
         return cls(laplace.likelihood, laplace.mode, QuadraticApproximation(0.0, zeros[0], zeros), zeros)
 
+    @property
+    def cost(self) -> int:
+        return self.sample.cost
+
     def on_device(self, device: Device) -> SubsampledLikelihood:
         return (
             replace(self, sample=self.sample.on_device(device))

@@ -13,7 +13,7 @@ import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace
-from semireg.inference.multilevel.funnel import Funnel
+from semireg.inference.multilevel.funnel import Bend, Funnel
 from semireg.inference.multilevel.stand_in import StandIn
 from semireg.inference.priors import half_t, scale_prior, weight_prior, weight_prior_constant
 from semireg.inference.sampling import covariance_root
@@ -26,7 +26,7 @@ _PRECISION_A_WEIGHT = 1.5  # roughly what each effective parameter adds to the p
 class _Unpacked(NamedTuple):
     """The values in the equations of ``Coordinates``; ``v`` is ``shrunk_root @ shrunk``.
 
-    ``straight`` is ``theta`` before the funnel, whose Jacobian has this ``log_volume``.
+    ``theta`` is ``straight`` at first, and then ``bent``. The funnel's Jacobian has this ``log_volume``.
     """
 
     theta: Array
@@ -35,6 +35,7 @@ class _Unpacked(NamedTuple):
     s: Array
     v: Array
     straight: Array
+    bent: Array
     log_volume: Array | float
 
 
@@ -45,7 +46,7 @@ class Coordinates:
     ``tau = log_sd + log_sd_spread * scales``
     ``r = precision_mean * s**2 + s * (shrunk_root @ shrunk)``
     ``s = (data_precision + exp(-2 tau[owner]))**-0.5``
-    ``theta = funnel(origin + free_map @ free + shrunk_map @ r)``
+    ``theta = funnel(bend(origin + free_map @ free + shrunk_map @ r))``
     """
 
     origin: Array
@@ -59,6 +60,7 @@ class Coordinates:
     log_sd_spread: Array
     log_sd_scale: Array
     log_volume: float
+    bend: Bend
     funnel: Funnel
 
     @property
@@ -67,7 +69,7 @@ class Coordinates:
 
     @property
     def is_linear(self) -> bool:
-        return not (len(self.log_sd) or len(self.funnel.places))
+        return not (len(self.log_sd) or len(self.bend.centre) or len(self.funnel.centre))
 
     def parameters(self, u: Array) -> tuple[Array, Array]:
         """``theta`` and ``tau`` at the points ``u``, (draws, size)."""
@@ -81,8 +83,8 @@ class Coordinates:
         v = shrunk @ self.shrunk_root.T
         r = s * (self.precision_mean * s + v)
         straight = self.origin + free @ self.free_map.T + r @ self.shrunk_map.T
-        theta, log_volume = self.funnel.apply(straight, free)
-        return _Unpacked(theta, tau, r, s, v, straight, log_volume)
+        theta, log_volume = self.funnel.apply(bent := self.bend.apply(straight), free)
+        return _Unpacked(theta, tau, r, s, v, straight, bent, log_volume)
 
 
 def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
@@ -112,6 +114,7 @@ def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
     shrunk_root = covariance_root(newton.inverse(marginal / np.sqrt(np.outer(total, total))))
     r = rotation.T @ laplace.mode[shrunk]
     spread = (1 + _PRECISION_A_WEIGHT * laplace.gamma[learnt]) ** -0.5
+    is_mixed = bool(regression.groupings) and not meanfield
     return Coordinates(
         laplace.mode - shrunk_map @ r,
         free_map,
@@ -124,9 +127,8 @@ def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
         spread,
         np.array([regression.blocks[i].scale for i in learnt]),
         np.linalg.slogdet(free_map[free])[1] + np.linalg.slogdet(shrunk_root)[1] + np.log(spread).sum(),
-        Funnel.of(laplace, free, free_map)
-        if regression.groupings and not meanfield
-        else Funnel.none(*free_map.shape),
+        Bend.of(laplace, free_map) if is_mixed else Bend.none(size),
+        Funnel.of(laplace, free, free_map) if is_mixed else Funnel.none(size, len(free)),
     )
 
 
@@ -151,7 +153,7 @@ class Target:
     def evaluate(self, u: Array) -> tuple[Array, Array]:
         """The log density (draws,) and its gradient (draws, coordinates)."""
         space, layout = self.space, self.layout
-        theta, tau, r, s, v, straight, log_volume = space.unpack(u)
+        theta, tau, r, s, v, straight, bent, log_volume = space.unpack(u)
         value, by_theta = self.likelihood.evaluate(theta)
         error = theta[:, layout.weights] @ self.root.T - self.target
         by_aux, by_tau = (
@@ -159,7 +161,8 @@ class Target:
             half_t(tau, space.log_sd_scale).slope,
         )
         by_theta = by_theta + np.hstack([-error @ self.root, by_aux])
-        by_theta, by_free = space.funnel.pull_back(straight, u[:, : space.free_map.shape[1]], by_theta)
+        by_theta, by_free = space.funnel.pull_back(bent, u[:, : space.free_map.shape[1]], by_theta)
+        by_theta = space.bend.pull_back(straight, by_theta)
         alpha = np.exp(-2 * tau[:, space.owner])
         by_r = by_theta @ space.shrunk_map - alpha * r
         log_s_by_tau = alpha * s**2
@@ -176,7 +179,7 @@ class Target:
         return value + log_volume + self._log_prior(theta, tau, r, s), gradient
 
     def values(self, u: Array) -> Array:
-        theta, tau, r, s, _, _, log_volume = self.space.unpack(u)
+        theta, tau, r, s, *_, log_volume = self.space.unpack(u)
         return self.likelihood.values(theta) + log_volume + self._log_prior(theta, tau, r, s)
 
     def _log_prior(self, theta: Array, tau: Array, r: Array, s: Array) -> Array:

@@ -71,17 +71,24 @@ class GroupAverage(Record, tag="group_average"):
             predicted = family.expected_value(found.T) @ np.add.reduceat(weights[order], starts)
             return float(np.log(max(predicted, 1e-300) / (weights @ response.value)))
 
-        by_row = excess(0.0, response.weights)
-        by_group = excess(0.0, response.weights / np.bincount(codes[:, 0], response.weights)[codes[:, 0]])
+        # Far out on a random slope the observed mean is too noisy to judge by, so those rows count less.
+        steady = response.weights * np.exp(total.min() - total).clip(_TINY)
+        by_row, by_group = (
+            excess(0.0, steady),
+            excess(0.0, steady / np.bincount(codes[:, 0], steady)[codes[:, 0]]),
+        )
         # Where large groups differ from small ones, a new group's mean is rightly not that of the rows.
         off = float(np.median([0.0, by_row, by_group]))
-        miss, allowed = (by_row, _OFF_WITH_FEW) if counts.min() < FEW_GROUPS else (off, _OFF_WITH_MANY)
+        if counts.min() < FEW_GROUPS:
+            weights, miss, allowed = response.weights, excess(0.0, response.weights), _OFF_WITH_FEW
+        else:
+            weights, miss, allowed = steady, off, _OFF_WITH_MANY
         if abs(miss) < allowed:
             return self
         low, high = -_LONGEST_SHIFT, _LONGEST_SHIFT
         for _ in range(_HALVINGS):
             middle = (low + high) / 2
-            low, high = (low, middle) if excess(middle, response.weights) > 0 else (middle, high)
+            low, high = (low, middle) if excess(middle, weights) > 0 else (middle, high)
         # Each grouping takes its share in the sampling variance of ``mean + sd^2 / 2``.
         errors = (variances.mean(1) + variances.mean(1) ** 2 / 2) / counts + 1e-12
         normal = abs(off) < max(_GROSSLY_OFF, _STANDARD_ERRORS * np.sqrt(errors.sum()))

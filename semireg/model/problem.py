@@ -99,7 +99,7 @@ class Problem:
 
     @property
     def notices(self) -> tuple[Notice, ...]:
-        sample, found = self.sample, []
+        sample, found = self.sample, list(self.random.left_out)
         if sample.dropped:
             found.append(dropped_rows(sample.table.size, sample.total, sample.dropped))
         if 0 < self.cluster_count < FEW_GROUPS:

@@ -153,7 +153,7 @@ def _notes(state: FitState) -> list[str]:
         notes.append(f"Coefficients are on the log scale. table() gives the {ratio}s.")
     if model.groupings and model.family.ratio:
         ratios, name = model.family.ratio.replace("_", " ").capitalize(), model.groupings[0].name
-        notes.append(f"{ratios}s are within-{name}: they compare rows with the same random intercept.")
+        notes.append(f"{ratios}s are within-{name}: they compare rows with the same random effects.")
     if details.ard and any(block.learnt and not block.floor for block in model.linear.blocks):
         notes.append("ARD shrinks and prunes weak inputs, and the intervals do not allow for that selection.")
     if model.allowance and model.allowance.unread:

@@ -23,11 +23,13 @@ from semireg.terms.coding import INTERCEPT, Evaluated, full_rank_codings, produc
 from semireg.terms.group_effects import group_levels
 from semireg.terms.linear import Product, column_owners, raw_columns
 from semireg.util.arrays import Array, spans
+from semireg.util.notices import Notice
 from semireg.util.records import Record, has_shape, require
 
 MAX_EFFECTS, MAX_CORRELATED = 50, 8  # in a group, and in one term
 MAX_LINKED = 5_000  # effects that are solved for together
 _ENOUGH_TO_SPLIT = 30  # groups
+_FEWEST_REPEATS, _RARELY_REPEATED = 10, 0.02  # rows beyond each group's first, and those as a share
 
 
 class VaryingColumns(Record, tag="varying_columns"):
@@ -156,6 +158,11 @@ class RandomEffects(Term, tag="term.random_effects"):
             found[name] = (factor[first] * factor[second]).sum(0) / (sds[first] * sds[second])
         return found
 
+    def restated(self, parameters: Array, other: RandomEffects) -> Array:
+        """The parameters that give the same covariance under the ``other``'s centres and scales."""
+        factor = np.linalg.solve(other.to_user, self.to_user) @ self.covariance.factor(parameters)
+        return self.covariance.parameters(factor @ factor.T)
+
     def values(self, table: Table) -> Array:
         """The internal columns whose coefficients vary: (rows, effects)."""
         return np.hstack([part.values(table) for part in self.parts])
@@ -202,7 +209,10 @@ class RandomEffects(Term, tag="term.random_effects"):
 @TERMS.register
 @dataclass(frozen=True)
 class RandomLearner(Learner):
-    """All the groupings, the largest first, with their groups on the training rows."""
+    """All the groupings, the largest first, with their groups on the training rows.
+
+    Those that are ``left_out`` have too few repeated rows to say anything of their SD.
+    """
 
     name = RANDOM
     signature = Signature(role="group", has_effect=False)
@@ -210,6 +220,7 @@ class RandomLearner(Learner):
 
     terms: tuple[RandomEffects, ...] = ()
     levels: tuple[Levels, ...] = ()
+    left_out: tuple[Notice, ...] = ()
 
     @classmethod
     def prepare(cls, formula: Formula, table: Table, family: Family) -> list[Self]:
@@ -228,7 +239,8 @@ class RandomLearner(Learner):
             for k in np.flatnonzero(predictors).tolist()
             for part in term.parts
         ]
-        return cls._of(parts, table, family)
+        left_out = tuple(notice for learner, _ in each for notice in learner.left_out)
+        return replace(cls._of(parts, table, family), left_out=left_out)
 
     @classmethod
     def _of(cls, parts: list[tuple[tuple[str, ...], VaryingColumns]], table: Table, family: Family) -> Self:
@@ -238,15 +250,18 @@ class RandomLearner(Learner):
             label = " + ".join(dict.fromkeys(part.label for part in own))
             found.append((RandomEffects(label, (), columns, len(levels.names), own), levels))
             _check_grouping(found[-1][0], table, family)
-        found.sort(key=lambda pair: -pair[0].count)
+        left_out = {term: notice for term, _ in found if (notice := _unrepeated(term, table, family))}
+        found = sorted((pair for pair in found if pair[0] not in left_out), key=lambda pair: -pair[0].count)
         for i, (term, levels) in enumerate(found):
             for other, others in found[:i]:
                 if other.count == term.count and nested(others.codes, levels.codes):
                     raise SemiregError(
                         f"{other.name} and {term.name} form the same groups. Keep one of them."
                     )
-        learner = cls(*zip(*found, strict=True))
-        if (linked := largest_block(learner.groupings(table))) > MAX_LINKED:
+        learner = cls(
+            tuple(t for t, _ in found), tuple(levels for _, levels in found), tuple(left_out.values())
+        )
+        if found and (linked := largest_block(learner.groupings(table))) > MAX_LINKED:
             raise SemiregError(
                 f"the groupings {listing(term.name for term in learner.terms)} cross so that {linked:,} of "
                 f"their effects must be solved for together, and the limit is {MAX_LINKED:,}. Leave out the "
@@ -317,3 +332,20 @@ def _check_grouping(term: RandomEffects, table: Table, family: Family) -> None:
             f"{term.label} has {size * term.count:,} effects for {table.observations:,} rows, so they cannot "
             f"be told from the residuals. Write (1 | {term.name})."
         )
+
+
+def _unrepeated(term: RandomEffects, table: Table, family: Family) -> Notice | None:
+    """With one row a group, only the prior would set the SD, and on a curved link the coefficients with it.
+
+    A Gaussian's coefficients do not depend on the SD, and a Poisson count shows it by itself.
+    """
+    repeats = table.observations - term.count
+    if family.least_squares or family.overdispersed_alternative:
+        return None
+    if repeats >= min(_FEWEST_REPEATS, _RARELY_REPEATED * table.observations):
+        return None
+    text = (
+        f"{term.label} was left out: only {repeats} of the {table.observations:,} rows repeat a group, which "
+        "says nothing of how much the groups differ. So few repeats do not affect the intervals."
+    )
+    return Notice("no_repeats", text)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import fields, replace
 
 import numpy as np
+from scipy.optimize import approx_fprime
 
 from semireg.errors import SemiregError
 from semireg.fitted import Fit
@@ -11,7 +12,10 @@ from semireg.inference.pooling import mean_diagnostics, pooled_posterior
 from semireg.inference.posterior import Posterior
 from semireg.model.state import FitState
 from semireg.terms.linear import Linear
+from semireg.terms.random_effects import RandomEffects
 from semireg.util.records import Record, UserObject
+
+_STEP = 1e-5  # of a forward difference in a covariance's parameters
 
 
 def pool(fits: Iterable[Fit]) -> Fit:
@@ -56,13 +60,20 @@ def _on_weights_of(first: FitState, state: FitState) -> Posterior:
     ):
         if not _equal(own, other):
             raise SemiregError(f"these fits differ in their {what}, so they cannot be pooled.")
-    matrix = np.eye(first.model.layout.size)
+    matrix, mean = np.eye(first.model.layout.size), state.posterior.mean
+    shift, covariances = np.zeros(len(matrix)), iter(first.model.layout.covariance_spans)
     for (base, span), term in zip(first.model.placed_terms(), state.model.terms, strict=True):
         wanted, found = base.bare, term.bare
         if type(wanted) is Linear and type(found) is Linear:
             if is_same := _equal(wanted.products, found.products):
                 change = np.linalg.solve(wanted.to_user, found.to_user)
                 matrix[span, span] = np.kron(np.eye(term.width // found.width), change)
+        elif isinstance(wanted, RandomEffects) and isinstance(found, RandomEffects):
+            own = next(covariances)
+            if is_same := _equal(*([part.products for part in t.parts] for t in (wanted, found))):
+                # The tables differ so little that this change is linear over the posterior.
+                matrix[own, own] = approx_fprime(mean[own], found.restated, _STEP, wanted)
+                shift[own] = found.restated(mean[own], wanted) - matrix[own, own] @ mean[own]
         else:
             is_same = _equal(base, term)
         if not is_same:
@@ -71,7 +82,8 @@ def _on_weights_of(first: FitState, state: FitState) -> Posterior:
                 "scale() or a network learnt from the imputed values. Give knots and scales as numbers, or "
                 "fit the incomplete table with missing='impute'."
             )
-    return state.posterior.mapped(matrix)
+    posterior = state.posterior.mapped(matrix)
+    return replace(posterior, mean=posterior.mean + shift, draws=posterior.draws + shift)
 
 
 def _equal(a: object, b: object) -> bool:

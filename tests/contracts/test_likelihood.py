@@ -57,7 +57,7 @@ def test_effects_are_integrated_out(name, random):
     law = stats.multivariate_normal(
         0 * sds, np.outer(sds, sds) * (correlation + (1 - correlation) * np.eye(len(sds)))
     )
-    grid = np.array(list(product(np.arange(-6, 6, 0.4), repeat=len(sds)))) * sds
+    grid = np.array(list(product(np.arange(-7, 7, 0.3), repeat=len(sds)))) * sds
     for group in range(2):
         rows = np.tile(np.flatnonzero(grouping.codes == group), len(grid))
         eta = np.atleast_2d(regression.link(point))[:, rows]
@@ -65,9 +65,8 @@ def test_effects_are_integrated_out(name, random):
             eta[k] += values[rows] * effects.repeat(len(rows) // len(grid))
         eta = eta if regression.family.multi_predictor else eta[0]
         mass = OUTCOMES[name].log_mass(outcome.iloc[rows], eta, point[layout.aux], regression.family)
-        expected = logsumexp(np.reshape(mass, (len(grid), -1)).sum(1) + law.logpdf(grid)) + len(sds) * np.log(
-            0.08
-        )
+        joint = np.reshape(mass, (len(grid), -1)).sum(1) + law.logpdf(grid)
+        expected = logsumexp(joint) + np.log(0.3 * sds).sum()
         assert found[group] == pytest.approx(expected, abs=1e-5 if random == "intercept" else 1e-4)
 
 
@@ -79,7 +78,7 @@ def test_derivatives(name, random):
     found = likelihood.expand(point)
     assert_allclose(found.gradient, slopes(lambda x: likelihood.values(x[None])[0], point), atol=1e-3)
     exact = regression.layout.logs if random == "crossed" else slice(None)  # see ``expand_weights`` there
-    expected = -slopes(lambda x: likelihood.evaluate(x[None])[1][0], point)
+    expected = -slopes(lambda x: likelihood.evaluate(x[None])[1][0], point, step=1e-3)
     assert_allclose(found.information[exact], expected[exact], atol=5e-3, rtol=5e-3 * bool(random))
     if random != "crossed":
         assert_allclose(likelihood.unit_scores(point).sum(0), found.gradient, atol=1e-6)

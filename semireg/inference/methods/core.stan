@@ -58,6 +58,7 @@ $functions
 }
 data {
   int<lower=1> family;
+  int<lower=0> is_plain;  // rows count once and have no random effects, and the family has a quicker form for that
   int<lower=0> multi_predictor, n_rows, n_predictors, width, n_aux, n_normal, n_free, n_shrunk, n_scales, n_priors;
   vector[n_rows] weights;
   array[n_predictors] vector[n_rows] shift;
@@ -81,10 +82,12 @@ data {
   array[n_correlations] int<lower=1> correlation_places;
   vector[n_correlations] beta_shapes;
 
-  int<lower=0> n_funnel, n_axes;
+  int<lower=0> n_bends, n_funnel, n_axes;
+  matrix[n_bends, n_free + n_shrunk] bend_to_moves;
+  vector[n_bends] bend_centre, bend_noise;
+  matrix[n_free + n_shrunk, n_bends] bend_slopes;
   array[n_funnel] int<lower=1> funnel_places;
-  vector[n_funnel] funnel_centre, funnel_noise;
-  matrix[n_free + n_shrunk, n_funnel] funnel_bend;
+  vector[n_funnel] funnel_centre;
   matrix[n_axes, n_free] funnel_axes;
   matrix[n_free + n_shrunk, n_axes] funnel_to_theta;
   matrix[n_axes, n_funnel] funnel_shares;
@@ -127,16 +130,15 @@ model {
     theta += shrunk_map * r;
     target += sum(log(s)) - sum(tau[owner]) - 0.5 * dot_product(alpha, square(r)) + log_half_t(tau, log_sd_scale);
   }
-  if (n_funnel > 0) {
-    vector[n_funnel] move = theta[funnel_places] - funnel_centre;
-    vector[n_funnel] ratio = exp(2 * move);
-    theta += funnel_bend * ((1 + funnel_noise) .* log((ratio + funnel_noise) ./ (1 + funnel_noise)) / 2 - move);
-    if (n_axes > 0) {
-      vector[n_axes] stretch =
-        inv_sqrt(funnel_prior_share + (1 - funnel_prior_share) ./ (1 + funnel_shares * (ratio - 1)));
-      theta += funnel_to_theta * ((stretch - 1) .* (funnel_axes * free));
-      target += sum(log(stretch));
-    }
+  if (n_bends > 0) {
+    vector[n_bends] move = bend_to_moves * theta - bend_centre;
+    theta += bend_slopes * ((1 + bend_noise) .* log((exp(2 * move) + bend_noise) ./ (1 + bend_noise)) / 2 - move);
+  }
+  if (n_axes > 0) {
+    vector[n_axes] variance = 1 + funnel_shares * expm1(2 * (theta[funnel_places] - funnel_centre));
+    vector[n_axes] stretch = inv_sqrt(funnel_prior_share + (1 - funnel_prior_share) ./ variance);
+    theta += funnel_to_theta * ((stretch - 1) .* (funnel_axes * free));
+    target += sum(log(stretch));
   }
   vector[width] w = head(theta, width);
   vector[n_aux] aux = segment(theta, min(width + 1, n_theta), n_aux);
@@ -177,6 +179,8 @@ model {
       for (k in 1:n_predictors) eta[k] += segment(random, (k - 1) * n_rows + 1, n_rows);
     }
 $multi_predictor_calls
+  } else if (is_plain) {
+$plain_calls
   } else {
     vector[n_rows] eta = shift[1] + design * w;
     if (n_entries > 0) eta += csr_matrix_times_vector(n_rows, n_effects, entry_values, entry_columns, entry_starts, b);

@@ -33,18 +33,24 @@ _START_RANGE = 1.5  # chains start within this many posterior SDs of the mode
 _LONG_RUN = 10**7  # likelihood values, past which a progress bar is worth showing
 
 
-class _Tuning(NamedTuple):
-    """``acceptances`` are tried in turn until no transition diverges; ``cost`` is a draw's relative time."""
+class _Attempt(NamedTuple):
+    """Stan's settings. Trajectories have fewer than ``2 ** depth`` steps."""
 
     metric: str
     warm_up: int
-    acceptances: tuple[float, ...]
-    cost: int
+    acceptance: float
+    depth: int = 10
 
 
-# Without learnt scales the coordinates need no tuning, and warm-up only finds the step size.
-_PLAIN = _Tuning("unit_e", 120, (0.8, 0.95, 0.995), 1)
-_HIERARCHICAL = _Tuning("diag_e", 300, (0.9, 0.99), 4)
+# Each is tried in turn until no transition diverges. Without learnt scales the coordinates need no tuning,
+# and warm-up only finds the step size.
+_PLAIN = tuple(_Attempt("unit_e", 120, acceptance) for acceptance in (0.8, 0.95, 0.995))
+_HIERARCHICAL = tuple(_Attempt("diag_e", 300, acceptance) for acceptance in (0.9, 0.99))
+_HIERARCHICAL_COST = 4  # a draw's relative time
+# With many rows the posterior is so near normal that a quarter turn gives an independent draw, and NUTS would
+# go on to a half. A quarter turn takes about this many steps, times the fourth root of the dimension.
+_QUARTER_TURN, _SHORT_WARM_UP = 1.6, 60
+_LEAST_EFFECTIVE_SHARE = 0.25  # of the draws; with less, those short trajectories are given up
 
 
 @METHODS.register
@@ -92,37 +98,52 @@ class MCMC(Method):
 
     def _sample(self, laplace: Laplace, target: Target, run: Run) -> tuple[Array, dict[str, Array]]:
         """Draws in the target's coordinates, and the sampler's statistics."""
-        tuning = _HIERARCHICAL if len(target.space.log_sd) or laplace.regression.groupings else _PLAIN
-        work = len(laplace.likelihood.response) * self.draws * self.chains * tuning.cost
+        is_plain = not (len(target.space.log_sd) or laplace.regression.groupings)
+        attempts, total = _PLAIN if is_plain else _HIERARCHICAL, self.draws * self.chains
+        is_long = (
+            len(laplace.likelihood.response) * total * (1 if is_plain else _HIERARCHICAL_COST) > _LONG_RUN
+        )
+        if is_plain and is_long:
+            depth = int(np.ceil(np.log2(1 + _QUARTER_TURN * target.space.size**0.25)))
+            attempts = (_PLAIN[0]._replace(warm_up=_SHORT_WARM_UP, depth=depth), *attempts)
         # The folder holds the rows, so it must not linger.
         with scratch_folder() as folder, _quiet():
             path = folder / "data.json"
             path.write_text(json.dumps(stan_data(laplace, target), default=lambda array: array.tolist()))
             with warnings.catch_warnings(action="ignore"):  # on import, in notebooks that lack widgets
                 model = CmdStanModel(exe_file=executable(type(laplace.regression.family)))
-            for acceptance in tuning.acceptances:
+            for number, attempt in enumerate(attempts):
                 try:
                     result = model.sample(
                         path,
                         chains=int(self.chains),
-                        iter_warmup=tuning.warm_up,
+                        iter_warmup=attempt.warm_up,
                         iter_sampling=int(self.draws),
-                        metric=tuning.metric,
-                        adapt_delta=acceptance,
+                        metric=attempt.metric,
+                        adapt_delta=attempt.acceptance,
+                        max_treedepth=attempt.depth,
                         inits=_START_RANGE,
                         seed=run.seed,
                         sig_figs=9,
                         parallel_chains=run.n_jobs if run.n_jobs and run.n_jobs > 0 else None,
-                        output_dir=folder / str(acceptance),
-                        show_progress=work > _LONG_RUN and visible(run.progress),
+                        output_dir=folder / str(number),
+                        show_progress=is_long and visible(run.progress),
                     )
                 except RuntimeError as error:
                     raise SemiregError(f"Stan could not sample this model: {str(error)[:1000]}") from error
                 draws, names = result.draws(concat_chains=True), list(result.column_names)
                 sampler = {name: draws[:, names.index(column)].copy() for name, column in _STATISTICS.items()}
+                u = draws[:, [name.startswith(("free", "shrunk", "scales")) for name in names]]
+                is_short = attempt.warm_up == _SHORT_WARM_UP
+                if (
+                    is_short
+                    and convergence(u.reshape(self.chains, self.draws, -1)).ess.min()
+                    < _LEAST_EFFECTIVE_SHARE * total
+                ):
+                    continue
                 if not sampler["diverging"].any():
                     break
-        return draws[:, [name.startswith(("free", "shrunk", "scales")) for name in names]], sampler
+        return u, sampler
 
 
 @contextmanager

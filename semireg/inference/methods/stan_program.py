@@ -10,10 +10,9 @@ from scipy.sparse import csr_array, hstack
 from semireg.families import FAMILIES, Family
 from semireg.families.response import Response
 from semireg.inference.laplace import Laplace
-from semireg.inference.multilevel.funnel import Funnel
 from semireg.inference.priors import half_t_scales
 from semireg.inference.regression import Regression
-from semireg.inference.target import Target
+from semireg.inference.target import Coordinates, Target
 from semireg.util.arrays import Array
 
 _CORE = Path(__file__).with_name("core.stan")
@@ -21,7 +20,9 @@ _CORE = Path(__file__).with_name("core.stan")
 
 def stan_program(family: type[Family]) -> str:
     """The shared core, with a function and its data for each family that is compiled with this one."""
-    parts: dict[str, list[str]] = {"functions": [], "data": [], "calls": [], "multi_predictor_calls": []}
+    parts: dict[str, list[str]] = {
+        name: [] for name in ("functions", "data", "calls", "plain_calls", "multi_predictor_calls")
+    }
     for number, kind in enumerate(_compiled_together(family), start=1):
         arguments = [f"data vector {name}" for name in ("weights", *kind.stan.vectors)]
         arguments += [f"data array[] int {name}" for name in kind.stan.indices]
@@ -36,6 +37,11 @@ def stan_program(family: type[Family]) -> str:
         given = ", ".join(["eta", "aux", "weights", *names.values()])
         calls = parts["multi_predictor_calls" if kind.multi_predictor else "calls"]
         calls.append(f"if (family == {number}) family_{number}_lp({given});")
+        if kind.stan.plain:
+            signature = f"data matrix design, data vector shift, vector w, vector aux, {', '.join(arguments)}"
+            parts["functions"].append(f"void plain_{number}_lp({signature}) {{\n{kind.stan.plain}\n}}")
+            given = ", ".join(["design", "shift[1]", "w", "aux", "weights", *names.values()])
+            parts["plain_calls"].append(f"if (family == {number}) plain_{number}_lp({given});")
     core = Template(_CORE.read_text(encoding="utf-8"))
     return core.substitute({key: "\n".join(lines) for key, lines in parts.items()})
 
@@ -64,41 +70,47 @@ def _family_data(family: Family, response: Response) -> dict[str, object]:
 
 def stan_data(laplace: Laplace, target: Target) -> dict[str, object]:
     """The data block of ``core.stan``."""
-    likelihood, space, layout = laplace.likelihood, target.space, laplace.layout
+    likelihood, layout = laplace.likelihood, laplace.layout
+    is_plain = (
+        likelihood.family.stan.plain and not layout.covariances and (likelihood.response.weights == 1).all()
+    )
     in_predictor, n_normal = laplace.regression.membership.astype(float), layout.n_aux * layout.normal_aux
     return {
-        **{name: value for name, value in vars(space).items() if name != "funnel"},
-        **_funnel_data(space.funnel),
+        **_space_data(target.space),
         **_scale_data(laplace.regression),
         **_family_data(likelihood.family, likelihood.response),
         **_group_data(laplace),
+        "is_plain": int(bool(is_plain)),
         "multi_predictor": int(likelihood.family.multi_predictor),
         "n_rows": len(likelihood.response),
         "n_predictors": len(in_predictor),
         "width": layout.n_weights,
         "n_aux": layout.n_aux,
         "n_normal": n_normal,
-        "n_free": space.free_map.shape[1],
-        "n_shrunk": len(space.owner),
-        "n_scales": len(space.log_sd),
         "n_priors": len(target.root),
         "weights": likelihood.response.weights,
         "shift": np.atleast_2d(likelihood.offset),
         "design": likelihood.design,
         "in_predictor": in_predictor,
-        "owner": space.owner + 1,
         "log_constant": target.constant,
         "prior_root": target.root,
         "prior_target": target.target,
     }
 
 
-def _funnel_data(funnel: Funnel) -> dict[str, object]:
-    arrays = {f"funnel_{name}": value for name, value in vars(funnel).items()}
-    return arrays | {
-        "funnel_places": funnel.places + 1,
-        "n_funnel": len(funnel.places),
-        "n_axes": len(funnel.axes),
+def _space_data(space: Coordinates) -> dict[str, object]:
+    data = dict(vars(space))
+    for part in ("bend", "funnel"):
+        data |= {f"{part}_{name}": value for name, value in vars(data.pop(part)).items()}
+    return data | {
+        "owner": space.owner + 1,
+        "funnel_places": space.funnel.places + 1,
+        "n_free": space.free_map.shape[1],
+        "n_shrunk": len(space.owner),
+        "n_scales": len(space.log_sd),
+        "n_bends": len(space.bend.centre),
+        "n_funnel": len(space.funnel.centre),
+        "n_axes": len(space.funnel.axes),
     }
 
 

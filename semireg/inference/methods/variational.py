@@ -1,6 +1,7 @@
 """Variational inference: Bernstein flows, and the Gaussian that is their degree 0."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import eigvalsh
@@ -12,6 +13,8 @@ from semireg.inference.diagnostics import pareto_k
 from semireg.inference.flow import TOLERANCE, Flow, fit_flow
 from semireg.inference.importance import (
     effective_size,
+    kurtosis,
+    limit_difference,
     limit_error,
     reported_values,
     resample,
@@ -48,12 +51,16 @@ _HAMILTONIAN_BUDGET = 2_000_000  # the cost of a draw times the parameters; abou
 
 CORRECTING = 32_768  # draws that are importance-resampled where the flow alone falls short
 _CORRECTING_BUDGET = 10**8
-_SKEWED = 0.8
+_WIDENING = 0.4  # of those draws, over the root of the dimension, so that they reach the tails
+_MORE_DRAWS = (
+    4 * DRAWS
+)  # are kept of a long-tailed posterior, whose limits would otherwise be 0.1 SD off by chance
+_SKEWED, _LONG_TAILED = 0.8, 2.0  # a skewness, and an excess kurtosis
 _LOW_EFFICIENCY, _LOW_EFFICIENCY_IF_CHEAP = 0.8, 0.92
-# Above these efficiencies no limit is far off. A Gaussian also errs by skewness, which lowers it little.
-_EXACT_ENOUGH, _GAUSSIAN_ENOUGH = 0.9, 0.97
+# Above the first efficiency no limit is far off, and above the second half the draws suffice to check it.
+_EXACT_ENOUGH, _NEARLY_EXACT = 0.99, 0.97
 _ENOUGH_TO_CHECK, _ENOUGH_TO_RESAMPLE = 30, 1000  # effective draws
-_LARGEST_ERROR = 0.25  # of a 95% limit, in SDs
+_WORTH_CORRECTING, _LARGEST_ERROR = 0.07, 0.25  # of a 95% limit, in SDs
 _NARROW = 0.9  # a mean-field SD, as a share of the one with correlations
 
 
@@ -99,49 +106,134 @@ class TMVI(Method):
         return _solve(laplace, run, int(self.degree), self.meanfield)
 
 
-def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution:
-    cheaper = stand_in if laplace.regression.groupings else subsample
-    space, likelihood = coordinates(laplace, meanfield), cheaper(laplace, np.random.default_rng(run.seed))
-    cost = likelihood.sample.cost + _COORDINATE_COST * space.size
-    fewest = _FEWEST_FIXED if cost < _COSTLY else _FEWEST_FIXED_IF_COSTLY
-    is_large = space.size > MANY_PARAMETERS
-    wanted = max(min(_STEP_BUDGET / cost, _MOST_FIXED), fewest, _FIXED_A_COORDINATE * space.size)
-    count, tolerance = (fewest, _ROUGH) if is_large else (power_of_two(wanted), TOLERANCE)
-    target = Target(laplace, _placed(likelihood, run.device, count * cost), space)
-    with bar("variational fit", None, run.progress) as progress:
-        fixed = (stratified_draws if is_large else normal_draws)(count, space.size, run.seed + 1)
-        flow, converged = fit_flow(
-            target.evaluate, fixed, degree, meanfield or is_large, tolerance, progress.update
-        )
-    z = normal_draws(DRAWS, space.size, run.seed)
-    posterior = _posterior(laplace, space, flow, flow.transform(z))
-    log_weights = _check(target, flow, z[: _CHECKED if cost < _COSTLY else _CHECKED_IF_COSTLY])
-    diagnostics = {"elbo": float(log_weights.mean())} | _describe(log_weights)
-    efficiency = diagnostics["importance_efficiency"]
-    enough = _LOW_EFFICIENCY_IF_CHEAP if cost < _CHEAP else _LOW_EFFICIENCY
-    falls_short = np.abs(flow.independent_components()[1]).max() > _SKEWED or efficiency < enough
-    fault = ""
-    if is_large and efficiency < _NEAR_ENOUGH:
-        # Weights over so many parameters degenerate even where each marginal is right.
-        if log_weights.std() > _LARGEST_MISFIT * np.sqrt(space.size):
-            fault = "the posterior is far from normal, so a 95% limit may be off by 0.3 SD or more"
-    elif efficiency < (_EXACT_ENOUGH if degree else _GAUSSIAN_ENOUGH):
-        fault = _fault(laplace, posterior.draws[: len(log_weights)], log_weights)
-    if degree and not meanfield and is_large:
-        if (fault or efficiency < _NEAR_ENOUGH) and likelihood.sample.cost * space.size < _HAMILTONIAN_BUDGET:
-            moved, ess = _moved(laplace, target, flow, z[: hamiltonian.CHAINS], run)
-            if ess > _FEWEST_EFFECTIVE:
-                posterior, fault, diagnostics["ess"] = moved, "", ess
-    elif degree and not meanfield and (falls_short or fault) and cost * CORRECTING < _CORRECTING_BUDGET:
-        # With very few events the posterior bends, which no linear map follows. Weighting the draws does.
-        z = normal_draws(CORRECTING, space.size, run.seed)
-        log_weights = _log_weights(target, flow, z)
-        diagnostics |= _describe(log_weights)
+class _Fitted(NamedTuple):
+    """``fault`` says what is wrong with the posterior's intervals, if anything."""
+
+    posterior: Posterior
+    diagnostics: dict[str, float]
+    converged: bool
+    fault: str
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """``cost`` is that of one draw, and ``count`` draws are fixed for the search."""
+
+    laplace: Laplace
+    target: Target
+    cost: int
+    count: int
+    meanfield: bool
+    run: Run
+
+    @classmethod
+    def of(cls, laplace: Laplace, run: Run, meanfield: bool) -> _Problem:
+        cheaper = stand_in if laplace.regression.groupings else subsample
+        space, likelihood = coordinates(laplace, meanfield), cheaper(laplace, np.random.default_rng(run.seed))
+        cost = likelihood.cost + _COORDINATE_COST * space.size
+        count = _FEWEST_FIXED if cost < _COSTLY else _FEWEST_FIXED_IF_COSTLY
+        if space.size <= MANY_PARAMETERS:
+            count = power_of_two(
+                max(min(_STEP_BUDGET / cost, _MOST_FIXED), count, _FIXED_A_COORDINATE * space.size)
+            )
+        target = Target(laplace, _placed(likelihood, run.device, count * cost), space)
+        return cls(laplace, target, cost, count, meanfield, run)
+
+    @property
+    def is_large(self) -> bool:
+        return self.target.space.size > MANY_PARAMETERS
+
+    def fit(self, degree: int) -> _Fitted:
+        laplace, target, space, seed = self.laplace, self.target, self.target.space, self.run.seed
+        with bar("variational fit", None, self.run.progress) as progress:
+            fixed = (stratified_draws if self.is_large else normal_draws)(self.count, space.size, seed + 1)
+            diagonal, tolerance = self.meanfield or self.is_large, _ROUGH if self.is_large else TOLERANCE
+            flow, converged = fit_flow(target.evaluate, fixed, degree, diagonal, tolerance, progress.update)
+        z = normal_draws(DRAWS, space.size, seed)
+        posterior = _posterior(laplace, space, flow, flow.transform(z))
+        log_weights = _check(target, flow, z[: _CHECKED if self.cost < _COSTLY else _CHECKED_IF_COSTLY])
+        diagnostics = {"elbo": float(log_weights.mean())} | _describe(log_weights)
+        efficiency, error, fault = diagnostics["importance_efficiency"], 0.0, ""
+        if self.is_large and efficiency < _NEAR_ENOUGH:
+            # Weights over so many parameters degenerate even where each marginal is right.
+            if log_weights.std() > _LARGEST_MISFIT * np.sqrt(space.size):
+                fault = "the posterior is far from normal, so a 95% limit may be off by 0.3 SD or more"
+        elif efficiency < _EXACT_ENOUGH:
+            error = _limit_error(laplace, posterior.draws[: len(log_weights)], log_weights)
+            fault = _off_by(error)
+        found = _Fitted(posterior, diagnostics, converged, fault)
+        if self.meanfield:
+            return found
+        if degree:
+            return self._corrected(found, flow, error)
+        return self._beside_a_flow(found)
+
+    def _corrected(self, found: _Fitted, flow: Flow, error: float) -> _Fitted:
+        """With few events or groups the posterior bends, which no linear map follows. Weighted draws do."""
+        efficiency, space = found.diagnostics["importance_efficiency"], self.target.space
+        if self.is_large:
+            is_affordable = self.target.likelihood.cost * space.size < _HAMILTONIAN_BUDGET
+            return (
+                self._moved(found, flow)
+                if is_affordable and (found.fault or efficiency < _NEAR_ENOUGH)
+                else found
+            )
+        # The log of an SD near zero is skewed whatever the data, and the flow follows that.
+        free, of_groups = space.free_map.shape[1], len(self.laplace.mode[self.laplace.layout.covariance])
+        skewness = np.delete(flow.independent_components()[1], slice(free - of_groups, free))
+        enough = _LOW_EFFICIENCY_IF_CHEAP if self.cost < _CHEAP else _LOW_EFFICIENCY
+        is_long_tailed = kurtosis(reported_values(self.laplace, found.posterior.draws)).max() > _LONG_TAILED
+        affordable = power_of_two(_CORRECTING_BUDGET / self.cost) // 2
+        if affordable >= CORRECTING and (efficiency < enough or np.abs(skewness).max(initial=0) > _SKEWED):
+            count = CORRECTING
+        elif affordable >= DRAWS and (is_long_tailed or error > _WORTH_CORRECTING):
+            count = min(affordable, _MORE_DRAWS if is_long_tailed or efficiency < enough else 2 * DRAWS)
+        else:
+            return found
+        z, wider = normal_draws(count, space.size, self.run.seed), 1 + _WIDENING / np.sqrt(space.size)
+        log_weights = _log_weights(self.target, flow, wider * z) - (wider**2 - 1) * (z**2).sum(1) / 2
         weights = truncated_weights(log_weights)
-        if effective_size(weights) > _ENOUGH_TO_RESAMPLE:
-            theta, log_sds = space.parameters(flow.transform(z[resample(weights, DRAWS, run.seed)]))
-            posterior, fault = Posterior.from_draws(theta, laplace.block_sds(log_sds)), ""
-            diagnostics["resampled_from"] = CORRECTING
+        if effective_size(weights) < _ENOUGH_TO_RESAMPLE:
+            return found
+        picked = resample(weights, min(_MORE_DRAWS, count) if is_long_tailed else DRAWS, self.run.seed)
+        theta, log_sds = space.parameters(flow.transform(wider * z[picked]))
+        posterior = Posterior.from_draws(theta, self.laplace.block_sds(log_sds))
+        diagnostics = found.diagnostics | {"khat": pareto_k(log_weights), "resampled_from": count}
+        return _Fitted(posterior, diagnostics, found.converged, "")
+
+    def _moved(self, found: _Fitted, flow: Flow) -> _Fitted:
+        """By Hamiltonian chains that start at the flow's draws, if they give enough effective draws."""
+        target, sds = self.target, flow.independent_components()[0].diagonal()
+
+        def log_density(point: Array) -> tuple[Array, Array]:
+            value, gradient = target.evaluate(flow.shift + sds * point)
+            return value, sds * gradient
+
+        z = normal_draws(DRAWS, len(sds), self.run.seed)[: hamiltonian.CHAINS]
+        with bar("Hamiltonian correction", None, self.run.progress) as progress:
+            chains = hamiltonian.sample(
+                log_density, (flow.transform(z) - flow.shift) / sds, self.run.seed, progress.update
+            )
+        theta, log_sds = target.space.parameters(flow.shift + sds * np.vstack(list(chains)))
+        ess = hamiltonian.effective_draws(reported_values(self.laplace, theta).reshape(*chains.shape[:2], -1))
+        if not ess > _FEWEST_EFFECTIVE:
+            return found
+        posterior = Posterior.from_draws(theta, self.laplace.block_sds(log_sds), len(chains))
+        return _Fitted(posterior, found.diagnostics | {"ess": ess}, found.converged, "")
+
+    def _beside_a_flow(self, found: _Fitted) -> _Fitted:
+        """A Gaussian's own weights cannot show a tail that its draws never reach, so a flow judges it."""
+        if found.fault or self.is_large or found.diagnostics["importance_efficiency"] > _EXACT_ENOUGH:
+            return found
+        better = self.fit(TMVI().degree)
+        error = limit_difference(
+            *(reported_values(self.laplace, own.posterior.draws) for own in (found, better))
+        )
+        return found._replace(fault=better.fault or _off_by(error))
+
+
+def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution:
+    posterior, diagnostics, converged, fault = _Problem.of(laplace, run, meanfield).fit(degree)
     notices: tuple[Notice, ...] = ()
     if meanfield and (ratio := _narrowest(posterior, laplace)) < _NARROW:
         text = (
@@ -159,23 +251,6 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
     return Solution(posterior, diagnostics, converged, notices)
 
 
-def _moved(laplace: Laplace, target: Target, flow: Flow, z: Array, run: Run) -> tuple[Posterior, float]:
-    """The posterior by Hamiltonian chains that start at the flow's draws, and their effective number."""
-    sds = flow.independent_components()[0].diagonal()
-
-    def log_density(point: Array) -> tuple[Array, Array]:
-        value, gradient = target.evaluate(flow.shift + sds * point)
-        return value, sds * gradient
-
-    with bar("Hamiltonian correction", None, run.progress) as progress:
-        chains = hamiltonian.sample(
-            log_density, (flow.transform(z) - flow.shift) / sds, run.seed, progress.update
-        )
-    theta, log_sds = target.space.parameters(flow.shift + sds * np.vstack(list(chains)))
-    ess = hamiltonian.effective_draws(reported_values(laplace, theta).reshape(*chains.shape[:2], -1))
-    return Posterior.from_draws(theta, laplace.block_sds(log_sds), len(chains)), ess
-
-
 def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
     """The least ratio of an SD to its value with the correlations kept, over all linear combinations."""
     linear = laplace.layout.linear, laplace.layout.linear
@@ -185,7 +260,7 @@ def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
 def _check(target: Target, flow: Flow, z: Array) -> Array:
     """The log weights of these draws, or of their first half if that shows an all but exact fit."""
     first = _log_weights(target, flow, z[: len(z) // 2])
-    if _efficiency(first) > _GAUSSIAN_ENOUGH:
+    if _efficiency(first) > _NEARLY_EXACT:
         return first
     return np.append(first, _log_weights(target, flow, z[len(first) :]))
 
@@ -198,15 +273,20 @@ def _describe(log_weights: Array) -> dict[str, float]:
     return {"khat": pareto_k(log_weights), "importance_efficiency": _efficiency(log_weights)}
 
 
-def _fault(laplace: Laplace, theta: Array, log_weights: Array) -> str:
-    """What the importance weights show to be wrong with these draws' intervals, if anything.
+def _limit_error(laplace: Laplace, theta: Array, log_weights: Array) -> float:
+    """How far the importance weights show these draws' 95% limits to be off, in SDs; infinite if untold.
 
     Pareto k alone will not do. It is often high for the tails of a prior SD, on which no result depends.
     """
     weights = truncated_weights(log_weights)
     if effective_size(weights) < _ENOUGH_TO_CHECK:
+        return np.inf
+    return limit_error(reported_values(laplace, theta), weights)
+
+
+def _off_by(error: float) -> str:
+    if error == np.inf:
         return "it is too far from the posterior for its intervals to be checked"
-    error = limit_error(reported_values(laplace, theta), weights)
     return f"a 95% limit is off by {error:.1f} SD or more" if error > _LARGEST_ERROR else ""
 
 

@@ -16,7 +16,7 @@ from semireg.inference.multilevel.grouping import Grouping, sparse
 from semireg.inference.multilevel.nodes import Derivatives, Part
 from semireg.util.arrays import Array
 
-_STEP = 1e-2  # of a second difference, in SDs of the link scale
+_STEP = 1e-3  # of a second difference, in SDs of the link scale
 
 
 @dataclass(frozen=True)

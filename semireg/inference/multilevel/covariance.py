@@ -59,6 +59,12 @@ class Covariance:
             result[i, i] /= np.cosh(value)
         return result
 
+    def parameters(self, covariance: Array) -> Array:
+        """Those of this matrix."""
+        factor, (rows, columns) = np.linalg.cholesky(covariance), self.pairs.T
+        rest = np.sqrt((factor**2)[:, ::-1].cumsum(1))[:, ::-1]  # the length of a row from each column on
+        return np.append(np.log(rest[:, 0]), np.arcsinh(factor[rows, columns] / rest[rows, columns + 1]))
+
     def factor_slopes(self, parameters: Array) -> Array:
         """Its derivative by each parameter: (parameters, effects, effects, ...)."""
         steps = np.eye(len(parameters)).reshape(*[len(parameters)] * 2, *[1] * (parameters.ndim - 1))

@@ -12,7 +12,7 @@ from semireg.inference.posterior import FEW_DRAWS, Posterior
 from semireg.util.arrays import Array, spans
 
 FEW_GROUPS = 30  # with fewer, their SD is so uncertain that no effect is linear in the parameters
-_MOST_RESIDUALS = 4_000_000  # with more, there are only ``FEW_DRAWS`` of each
+_MOST_RESIDUALS = 8_000_000  # with more, there are only ``FEW_DRAWS`` of each
 
 
 class EffectDraws(NamedTuple):

@@ -31,6 +31,8 @@ _MOST_NODES, _MOST_NODES_AN_EFFECT, _EXACT_IF_NORMAL = 405, 45, 3
 # An axis's nodes, as a polynomial in the SD that it gives the link scale. Fixed nodes need fewer, since
 # their gradient is the exact derivative of their value, and a stand-in corrects both.
 _ADAPTIVE_NODES, _FIXED_NODES = (5.0, 6.0, 6.0), (2.0, 3.0, 3.0)
+# Under many draws, up to so many groups need fewer too, since their errors add up to little.
+_FEW_GROUPS, _NODES_IF_FEW = 200, (2.6, 3.0, 5.0)
 _USUAL_NODES = 7  # for each effect, by which the work is divided into parts
 _MOST_STEPS = 100
 # Tolerances for the effects' mode, as squared distances in their SDs. Many draws average their errors out.
@@ -128,6 +130,7 @@ class GroupedLikelihood(IndependentUnits):
             )
             spread, rule = stacks.times(guide.moments.factor, root), _FIXED_NODES
         else:
+            rule = _NODES_IF_FEW if self.factors.sum() <= _FEW_GROUPS else rule
             start = guide.moments.given(theta, factor, part.groups).mean
             centre, root = self._find_modes(part, base, aux, factor, start)
             spread = stacks.times(factor[:, :, None], root)

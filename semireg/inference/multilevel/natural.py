@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from semireg.inference.laplace import Laplace
 from semireg.inference.likelihood import QuadraticApproximation
 from semireg.inference.multilevel import stacks
 from semireg.inference.multilevel.covariance import Covariance
@@ -22,12 +23,20 @@ _CORRECTIONS = 8  # by which the map is inverted near the centre
 class NaturalCoordinates:
     """The last parameters are those of the ``covariances``, and are ``centre`` at the point of expansion.
 
-    They become the Cholesky factor of each covariance plus its ``noise``, with a log on the diagonal.
+    They become the Cholesky factor of each covariance plus its ``noise``, with a log on the diagonal. If
+    ``is_relative``, a log residual SD comes before them, and the noise follows it.
     """
 
     covariances: tuple[Covariance, ...]
     noises: tuple[Array, ...]
     centre: Array
+    is_relative: bool
+
+    @classmethod
+    def of(cls, laplace: Laplace) -> NaturalCoordinates:
+        layout, is_relative = laplace.layout, laplace.regression.family.least_squares
+        centre = laplace.mode[layout.scales if is_relative else layout.covariance]
+        return cls(layout.covariances, tuple(own.noise for own in laplace.effects.each), centre, is_relative)
 
     @property
     def _own(self) -> slice:
@@ -35,11 +44,12 @@ class NaturalCoordinates:
 
     def _values(self, parameters: Array) -> Array:
         """Of (parameters, ...), and shaped alike."""
-        found, places = [], spans(own.n_parameters for own in self.covariances)
+        residual, *places = spans([int(self.is_relative), *(own.n_parameters for own in self.covariances)])
+        found, ratio = [parameters[residual]], np.exp(2 * (parameters[0] - self.centre[0]) * self.is_relative)
         for covariance, noise, span in zip(self.covariances, self.noises, places, strict=True):
             factor = covariance.factor(parameters[span])
             total = stacks.times(factor, stacks.transposed(factor))
-            lower = stacks.cholesky((total.T + noise * covariance.related).T)
+            lower = stacks.cholesky(total + np.multiply.outer(noise * covariance.related, ratio))
             diagonal, (rows, columns) = np.einsum("ii...->i...", lower), covariance.pairs.T
             found += [np.log(diagonal), lower[rows, columns] / diagonal[columns]]
         return np.concatenate(found)
@@ -68,6 +78,12 @@ class NaturalCoordinates:
         result[:, own] = np.einsum("dt,tpd->dp", by_shifts[:, own], self._slopes(theta[:, own].T))
         return result
 
+    def slopes_at_centre(self, by_parameters: Array) -> Array:
+        """Derivatives by the parameters, along the last axis, as derivatives by these coordinates."""
+        result = by_parameters.copy()
+        result[..., self._own] = result[..., self._own] @ self._at_centre[1]
+        return result
+
     def along(self, point: Array, moves: Array) -> Array:
         """``point + moves`` to first order, on lines that are straight in these coordinates."""
         theta, own, inverse = point + moves, self._own, self._at_centre[1]
@@ -77,11 +93,10 @@ class NaturalCoordinates:
 
     def expansion(self, fit: QuadraticApproximation) -> QuadraticApproximation:
         """In these coordinates, of one by the parameters at the centre."""
-        own, inverse, steps = self._own, self._at_centre[1], _STEP * np.eye(len(self.centre))
-        gradient, information, centre = fit.gradient.copy(), fit.information.copy(), self.centre[:, None]
-        gradient[own] = gradient[own] @ inverse
+        own, steps, centre = self._own, _STEP * np.eye(len(self.centre)), self.centre[:, None]
+        gradient, information = self.slopes_at_centre(fit.gradient), fit.information.copy()
         bends = (self._slopes(centre + steps) - self._slopes(centre - steps)) / (2 * _STEP)
         information[own, own] += np.tensordot(gradient[own], bends, 1)
-        information[own] = inverse.T @ information[own]
-        information[:, own] = information[:, own] @ inverse
-        return QuadraticApproximation(fit.value, gradient, information)
+        return QuadraticApproximation(
+            fit.value, gradient, self.slopes_at_centre(self.slopes_at_centre(information).T)
+        )

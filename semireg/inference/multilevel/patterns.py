@@ -11,18 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
+from semireg.inference import newton
 from semireg.inference.likelihood import QuadraticApproximation
 from semireg.inference.multilevel import stacks
 from semireg.inference.multilevel.covariance import Covariance
 from semireg.inference.multilevel.crossed import CrossedLikelihood
 from semireg.inference.multilevel.grouped import GroupedLikelihood
 from semireg.inference.multilevel.moments import Effects, Moments
+from semireg.inference.multilevel.natural import NaturalCoordinates
 from semireg.util.arrays import Array
 
 _FEWEST_PATTERNS, _MOST_PATTERNS, _MOST_COLUMNS = 4, 24, 96
 _REACH = 2.0  # patterns are learnt from draws with so many times the posterior's spread
 _MODE_WEIGHT = 1e3  # it puts the mode itself among the patterns
 _TYPICAL_GROUPS = 48  # that stand for all in the volume
+_STEP = 0.01  # of a forward difference in a log scale
+_LEAST_INFORMATION = 1e-7  # about a pattern, as a share of the most
 
 
 class _Grouping(NamedTuple):
@@ -39,38 +43,46 @@ class _Grouping(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """For each draw: the patterns' ``weights``, and their log prior and volume as ``value``."""
+    """For each draw: the patterns' ``weights``, and their log prior and volume as ``value``.
+
+    The rest is in the terms of ``Expansion``, with ``factor`` and ``estimate`` multiplied by the ``stretch``.
+    """
 
     weights: Array
     value: Array
+    stretch: Array
     factor: Array
+    estimate: Array
     precision: Array
-    score: Array
     spherical: Array
+
+
+class Expansion(NamedTuple):
+    """What the data say about the patterns' weights, after the parameters have moved by natural ``shifts``.
+
+    They estimate them as ``estimate + slope @ shifts``. The ``information`` is multiplied on both sides by
+    the stretch ``exp(growth @ shifts)``, as when more varied patients say less about their centre.
+    """
+
+    estimate: Array
+    slope: Array
+    information: Array
+    growth: Array
 
 
 @dataclass(frozen=True)
 class Patterns:
-    """In the expansion, the weights' score at zero is ``score - cross @ shifts``, and their information this.
-
-    They are ``centre`` at the mode, where the volume's slope by them is ``tilt``.
-    """
+    """Their weights are ``centre`` at the mode, where the volume's slope by them is ``tilt``."""
 
     groupings: tuple[_Grouping, ...]
     centre: Array
     tilt: Array
-    score: Array
-    cross: Array
-    information: Array
 
     @classmethod
     def learn(
         cls, likelihood: CrossedLikelihood, effects: Effects, moves: Array
     ) -> tuple[Patterns, GroupedLikelihood]:
-        """Also the likelihood with the patterns as further columns. ``moves`` are typical of the posterior.
-
-        The patterns lack their expansion until ``expanded``.
-        """
+        """Also the likelihood with the patterns as further columns. ``moves`` are typical draws'."""
         assert effects.volume_slope is not None
         others, rows = likelihood.others, len(likelihood.design)
         most = int(
@@ -96,62 +108,94 @@ class Patterns:
             each = enumerate(likelihood.predictor_columns)
             wider = (np.append(np.arange(width)[own], width + np.flatnonzero(owner == k)) for k, own in each)
             inner = replace(inner, predictor_columns=tuple(wider))
-        none = np.empty(0)
-        return cls(tuple(groupings), np.concatenate(centres), np.concatenate(tilts), none, none, none), inner
+        return cls(tuple(groupings), np.concatenate(centres), np.concatenate(tilts)), inner
 
-    def expanded(self, fit: QuadraticApproximation, own: slice) -> Patterns:
-        """``fit`` is in natural coordinates, and the patterns' weights lie at ``own`` in it."""
-        information = fit.information[own, own]
-        score = fit.gradient[own] + self.tilt + information @ self.centre
-        return replace(
-            self, score=score, cross=np.delete(fit.information[own], own, 1), information=information
+    def expansion(
+        self,
+        likelihood: GroupedLikelihood,
+        point: Array,
+        fit: QuadraticApproximation,
+        natural: NaturalCoordinates,
+    ) -> Expansion:
+        """Of the ``likelihood`` that ``learn`` gave, which is ``fit`` at ``point``."""
+        layout = likelihood.layout
+        own = slice(layout.n_weights - len(self.centre), layout.n_weights)
+        _, gradient, information = natural.expansion(fit)
+        cross, information = information[own], information[own, own]
+        least = _LEAST_INFORMATION * information.diagonal().max()
+        growth = np.zeros(cross.shape)
+        for place in range(layout.logs.start, likelihood.span.stop):
+            moved = likelihood.expand_weights(point + _STEP * np.eye(len(point))[place]).information[own, own]
+            growth[:, place] = np.log(moved.diagonal().clip(least) / information.diagonal().clip(least)) / (
+                2 * _STEP
+            )
+        growth, inverse = (
+            natural.slopes_at_centre(growth),
+            newton.inverse(information + least * np.eye(len(cross))),
         )
+        step = inverse @ (gradient[own] + self.tilt)
+        slope = -inverse @ (cross + growth * (information @ step)[:, None]) - growth * step[:, None]
+        return Expansion(self.centre + step, np.delete(slope, own, 1), information, np.delete(growth, own, 1))
 
-    def _factors(self, theta: Array) -> Iterator[tuple[_Grouping, Array]]:
-        return ((own, own.covariance.factor(theta[:, own.span].T)) for own in self.groupings)
+    def _each(self, theta: Array, stretch: Array) -> Iterator[tuple[_Grouping, Array, Array]]:
+        """Each grouping, the factor of its covariance, and the geometric mean of its stretches."""
+        for own in self.groupings:
+            yield (
+                own,
+                own.covariance.factor(theta[:, own.span].T),
+                np.exp(np.log(stretch[:, own.columns]).mean(1)),
+            )
 
-    def solve(self, theta: Array, shifts: Array) -> Solved:
-        size, value = len(self.centre), np.zeros(len(theta))
+    def solve(self, expansion: Expansion, theta: Array, shifts: Array) -> Solved:
+        size, value, stretch = len(self.centre), np.zeros(len(theta)), np.exp(shifts @ expansion.growth.T)
         factor = np.zeros((len(theta), size, size))
-        for own, small in self._factors(theta):
+        for own, small, typical in self._each(theta, stretch):
             identity = np.eye((own.columns.stop - own.columns.start) // len(small))
             factor[:, own.columns, own.columns] = np.kron(np.moveaxis(small, -1, 0), identity)
             if own.share:
-                root = stacks.posterior_root(own.data_precision, small[:, :, None])
+                root = stacks.posterior_root(own.data_precision, (typical * small)[:, :, None])
                 value += own.share * stacks.log_determinant(root).sum(0)
-        precision, score = (
-            factor.mT @ self.information @ factor + np.eye(size),
-            self.score - shifts @ self.cross.T,
-        )
-        spherical = np.linalg.solve(precision, np.vecmat(score, factor)[..., None])[..., 0]
-        weights = np.matvec(factor, spherical)
-        value += (weights - self.centre) @ self.tilt - (
-            (spherical**2).sum(1) + np.linalg.slogdet(precision)[1]
-        ) / 2
-        return Solved(weights, value, factor, precision, score, spherical)
+        factor *= stretch[..., None]
+        estimate = stretch * (expansion.estimate + shifts @ expansion.slope.T)
+        precision = factor.mT @ expansion.information @ factor + np.eye(size)
+        spherical = np.linalg.solve(
+            precision, np.vecmat(estimate @ expansion.information, factor)[..., None]
+        )[..., 0]
+        weights = np.matvec(factor, spherical) / stretch
+        value += (weights - self.centre) @ self.tilt
+        value -= ((spherical**2).sum(1) + np.linalg.slogdet(precision)[1]) / 2
+        return Solved(weights, value, stretch, factor, estimate, precision, spherical)
 
-    def pull_back(self, theta: Array, solved: Solved, by_weights: Array) -> tuple[Array, Array]:
+    def pull_back(
+        self, expansion: Expansion, theta: Array, solved: Solved, by_weights: Array
+    ) -> tuple[Array, Array]:
         """The gradient of ``value`` plus a function of the weights: by ``theta``, and by the shifts."""
-        weights, _, factor, precision, score, spherical = solved
-        by_weights, covariance = by_weights + self.tilt, np.linalg.inv(precision)
-        adjoint = np.matvec(covariance, np.vecmat(by_weights, factor) - spherical)
-        by_score = np.matvec(factor, adjoint)
-        by_factor = (by_weights - by_score @ self.information)[:, :, None] * spherical[:, None]
-        by_factor += (score - weights @ self.information)[:, :, None] * adjoint[:, None]
-        by_factor -= self.information @ factor @ covariance
+        weights, _, stretch, factor, estimate, precision, spherical = solved
+        by_stretched, covariance = (by_weights + self.tilt) / stretch, np.linalg.inv(precision)
+        adjoint = np.matvec(covariance, np.vecmat(by_stretched, factor) - spherical)
+        by_estimate = np.matvec(factor, adjoint) @ expansion.information
+        by_factor = (by_stretched - by_estimate)[:, :, None] * spherical[:, None]
+        by_factor += ((estimate - stretch * weights) @ expansion.information)[:, :, None] * adjoint[:, None]
+        by_factor -= expansion.information @ factor @ covariance
+        by_log_stretch = (
+            (by_factor * factor).sum(2) + by_estimate * estimate - by_stretched * stretch * weights
+        )
+        by_factor *= stretch[..., None]
         by_theta = np.zeros(theta.shape)
-        for own, small in self._factors(theta):
+        for own, small, typical in self._each(theta, stretch):
             block = by_factor[:, own.columns, own.columns]
-            by_small = np.einsum(
-                "dipjp->ijd", block.reshape(len(theta), *(len(small), block.shape[1] // len(small)) * 2)
-            )
+            shape = (len(small), block.shape[1] // len(small)) * 2
+            by_small = np.einsum("dipjp->ijd", block.reshape(len(theta), *shape))
             if own.share:
-                root = stacks.posterior_root(own.data_precision, small[:, :, None])
-                pulled = stacks.times(own.data_precision, stacks.times(small[:, :, None], root))
-                by_small -= own.share * stacks.times(pulled, stacks.transposed(root)).sum(2)
+                stretched = (typical * small)[:, :, None]
+                root = stacks.posterior_root(own.data_precision, stretched)
+                pulled = stacks.times(own.data_precision, stacks.times(stretched, root))
+                more = -own.share * typical * stacks.times(pulled, stacks.transposed(root)).sum(2)
+                by_small += more
+                by_log_stretch[:, own.columns] += (more * small).sum((0, 1))[:, None] / block.shape[1]
             slopes = own.covariance.factor_slopes(theta[:, own.span].T)
             by_theta[:, own.span] = np.einsum("kijd,ijd->dk", slopes, by_small)
-        return by_theta, -by_score @ self.cross
+        return by_theta, (by_estimate * stretch) @ expansion.slope + by_log_stretch @ expansion.growth
 
 
 def _leading_patterns(moments: Moments, covariance: Covariance, span: slice, moves: Array) -> Array:

@@ -19,19 +19,21 @@ from semireg.inference.multilevel.crossed import CrossedLikelihood
 from semireg.inference.multilevel.grouped import GroupedLikelihood, Guide
 from semireg.inference.multilevel.moments import Moments
 from semireg.inference.multilevel.natural import NaturalCoordinates
-from semireg.inference.multilevel.patterns import Patterns
+from semireg.inference.multilevel.patterns import Expansion, Patterns, Solved
 from semireg.inference.sampling import covariance_root
 from semireg.inference.subsampling import FEWEST, PROBES, choose_units, remainders, rest_at
 from semireg.util.arrays import Array, Device, chunks
 
 _FEWEST_GROUPS = 64  # in a sample
+_LENIENCE = 2.0  # a group costs far more than a row, so the sample may err so many times as much
 _STEADY = 0.15  # the typical move of a group's effects between draws, in their SDs
 # Groups are large if the rows are many, and so are each group's, and its link scale has at most this SD.
 _MANY_ROWS, _ROWS_A_GROUP, _NARROW = 2_000, 30, 0.35
 _MOVES = 32  # from which patterns are learnt
 _PROBE_LENGTH = 0.2  # as a share of a typical move; longer ones would leave the range of the variances
 _STEP = 1e-3  # of central differences, in SDs
-_FARTHEST = 5.0  # SDs, beyond which the correction stays as it is
+# Beyond so many SDs, or so far in a log scale, the correction stays as it is.
+_FARTHEST, _FARTHEST_LOG = 5.0, 0.5
 _DRAWS_AT_ONCE = 512
 
 
@@ -61,8 +63,14 @@ class StandIn:
     point: Array
     rest: QuadraticApproximation
     information: Array
-    patterns: Patterns | None = None
+    patterns: Patterns | None
+    expansion: Expansion | None
     correction: _Correction | None = None
+
+    @property
+    def cost(self) -> int:
+        """Solving for the patterns takes about as long as half a likelihood value for each pair of them."""
+        return self.sample.cost + (len(self.point) - len(self.mode)) ** 2 // 2
 
     def on_device(self, device: Device) -> StandIn:
         return self
@@ -76,10 +84,14 @@ class StandIn:
     def _with(self, theta: Array, weights: Array) -> Array:
         return np.hstack([theta[:, : self._own.start], weights, theta[:, self._own.start :]])
 
+    def _solved(self, theta: Array, shifts: Array) -> Solved | None:
+        return (
+            self.patterns.solve(self.expansion, theta, shifts) if self.patterns and self.expansion else None
+        )
+
     def extended(self, theta: Array) -> Array:
-        if self.patterns is None:
-            return theta
-        return self._with(theta, self.patterns.solve(theta, self.natural.shifts(theta, self.mode)).weights)
+        solved = self._solved(theta, self.natural.shifts(theta, self.mode))
+        return self._with(theta, solved.weights) if solved else theta
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         return self._evaluate(theta, with_gradient=True)
@@ -90,7 +102,7 @@ class StandIn:
 
     def _evaluate(self, theta: Array, with_gradient: bool) -> tuple[Array, Array]:
         shifts, own = self.natural.shifts(theta, self.mode), self._own
-        solved = self.patterns and self.patterns.solve(theta, shifts)
+        solved = self._solved(theta, shifts)
         weights = solved.weights if solved else theta[:, :0]
         points = self._with(theta, weights)
         value, by_shifts = rest_at(self.rest, self.information, self._with(shifts, weights - self.point[own]))
@@ -101,8 +113,8 @@ class StandIn:
         sampled, by_points = self.sample.evaluate(points)
         by_weights = by_points[:, own] + by_shifts[:, own]
         by_theta, by_shifts = np.delete(by_points, own, 1), np.delete(by_shifts, own, 1) + by_correction
-        if self.patterns and solved:
-            direct, through_shifts = self.patterns.pull_back(theta, solved, by_weights)
+        if self.patterns and self.expansion and solved:
+            direct, through_shifts = self.patterns.pull_back(self.expansion, theta, solved, by_weights)
             by_theta, by_shifts = by_theta + direct, by_shifts + through_shifts
         return value + sampled, by_theta + self.natural.pull_back(theta, by_shifts)
 
@@ -110,27 +122,24 @@ class StandIn:
 def stand_in(laplace: Laplace, rng: np.random.Generator) -> StandIn:
     mode, layout, likelihood = laplace.mode, laplace.layout, laplace.likelihood
     each = laplace.effects.each
-    natural = NaturalCoordinates(
-        layout.covariances, tuple(own.noise for own in each), mode[layout.covariance]
-    )
+    natural = NaturalCoordinates.of(laplace)
     moves = rng.standard_normal((_MOVES, len(mode))) @ covariance_root(laplace.covariance).T
     effects = laplace.effects
     if _has_large_groups(laplace):  # Laplace's method then suits them, and frees their rows to be sampled
         likelihood = likelihood_of(laplace.regression, quadrature=False)
         assert isinstance(likelihood, CrossedLikelihood)
         effects = likelihood.effects(mode)
-    patterns, point, fit, first = None, mode, laplace.fit, effects.integrated
+    patterns, expansion, point, fit, first = None, None, mode, laplace.fit, effects.integrated
     if isinstance(likelihood, CrossedLikelihood):
         patterns, likelihood = Patterns.learn(likelihood, effects, moves)
         point = np.insert(mode, layout.n_weights, patterns.centre)
         fit, first = likelihood.expand(point), first and likelihood.moments(point)
-        own = slice(layout.n_weights, likelihood.layout.n_weights)
-        patterns = patterns.expanded(natural.expansion(fit), own)
+        expansion = patterns.expansion(likelihood, point, fit, natural)
     assert isinstance(likelihood, GroupedLikelihood)
     nothing = QuadraticApproximation(0.0, np.zeros(len(point)), np.zeros_like(fit.information))
     is_steady = _is_steady(each[0], laplace, moves) if first else np.zeros(likelihood.size, bool)
     whole = replace(likelihood, guide=first and Guide(first, is_steady), partitions={})
-    found = StandIn(whole, natural, mode, point, nothing, nothing.information, patterns)
+    found = StandIn(whole, natural, mode, point, nothing, nothing.information, patterns, expansion)
 
     chosen = _choose(found, moves[:PROBES], _FEWEST_GROUPS if first else FEWEST, rng)
     if chosen or is_steady.any():
@@ -146,6 +155,7 @@ def stand_in(laplace: Laplace, rng: np.random.Generator) -> StandIn:
         return found
     lacking = natural.expansion(_lacking(laplace.fit, found.evaluate, mode, laplace.precision.diagonal()))
     limit = _FARTHEST * natural.shifts(mode + moves, mode).std(0)
+    limit[layout.logs] = limit[layout.logs].clip(max=_FARTHEST_LOG)
     return replace(found, correction=_Correction(lacking, limit))
 
 
@@ -183,7 +193,8 @@ def _choose(
             / _PROBE_LENGTH**3
         )
 
-    return choose_units(remainders(unit_values, (ahead - behind) / (2 * _STEP)), fewest, rng)
+    sizes = remainders(unit_values, (ahead - behind) / (2 * _STEP))
+    return choose_units(sizes / _LENIENCE, fewest, rng)
 
 
 def _lacking(
