@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -220,17 +220,22 @@ def smooth():
 def surface():
     rng = np.random.default_rng(41)
     x, z = rng.normal(size=(2, 20_000))
-    eta = np.sin(1.5 * x) * np.tanh(z) + 0.4 * z - 0.5
-    data = pd.DataFrame({"x": x, "z": z, "y": (eta > rng.logistic(size=len(x))).astype(int)})
-    ours, fit = timed(lambda: semireg.fit("y ~ te(x, z)", data), 10, clock=time.process_time)
+    shapes = {
+        "a saddle": np.sin(1.5 * x) * np.tanh(z) + 0.4 * z - 0.5,
+        "a bump": 2 * np.exp(-(x**2 + z**2) / 2) - 1.5,
+        "two curves": np.sin(x) + 0.3 * z**2 - 1,
+        "a plane": 0.5 * x - 0.3 * z,
+    }
     code = """suppressMessages(library(mgcv))
     t <- replicate(3, sum(system.time(m <<- gam(y ~ te(x, z), binomial, d, method='REML'))[1:2]))
     p <- predict(m, d[1:200, ], se.fit=TRUE); cat(min(t), p$fit, p$se.fit)"""
-    (theirs,), values, se = np.split(run_r(code, data), [1, 201])
-    error = np.abs((fit.predict(data.head(200), which="linear") - values) / se).max()
-    report(
-        "`tmvi`, `te(x, z)`, 20,000 rows", ours, "mgcv", theirs, f"within {error:.2f} SE of mgcv at 200 rows"
-    )
+    for name, eta in shapes.items():
+        data = pd.DataFrame({"x": x, "z": z, "y": (eta > rng.logistic(size=len(x))).astype(int)})
+        ours, fit = timed(partial(semireg.fit, "y ~ te(x, z)", data), 5, clock=time.process_time)
+        (theirs,), values, se = np.split(run_r(code, data), [1, 201])
+        errors = np.abs((fit.predict(data.head(200), which="linear") - values) / se)
+        accuracy = f"{errors.mean():.2f} SE from mgcv, at most {errors.max():.2f}"
+        report(f"`tmvi`, `te(x, z)`, 20,000 rows, {name}", ours, "mgcv", theirs, accuracy)
 
 
 def patients():

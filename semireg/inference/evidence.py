@@ -19,7 +19,8 @@ PRUNED = 0.01  # a learnt block with fewer effective parameters than this is swi
 # A learnt SD's first value and limits, as multiples of its block's scale. The limits keep precisions finite.
 _FIRST_SD, _SMALLEST_SD, _LARGEST_SD = 0.4, 1e-5, 1e3
 _MOST_USED = 0.9  # share of the rows
-_MOST_UPDATES, _SETTLED = 300, 1e-5  # the latter in effective parameters
+_MOST_UPDATES = 300
+_SETTLED, _SETTLED_START = 1e-5, 1e-3  # in effective parameters; a sampler only starts from the latter
 
 
 class BlockPrior:
@@ -115,7 +116,7 @@ class BlockPrior:
             covariance = newton.inverse(information[weights, weights])
             gamma = self.effective_parameters(covariance)
             self.update(point[weights] + covariance @ gradient[weights], gamma)
-            if np.abs(gamma - before).max(initial=0) < _SETTLED:
+            if np.abs(gamma - before).max(initial=0) < (_SETTLED_START if self.bayesian else _SETTLED):
                 break
             before = gamma
         return gamma
