@@ -1,5 +1,6 @@
 """``Classifier`` and ``Regressor``: semireg's models as scikit-learn estimators."""
 
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -18,9 +19,10 @@ from sklearn.utils.validation import (
 )
 
 from semireg import api
+from semireg.data.labels import label
 from semireg.data.source import Data, Source, is_table
 from semireg.data.table import which_rows
-from semireg.errors import SemiregError
+from semireg.errors import SemiregError, listing
 from semireg.families import FAMILIES, Family
 from semireg.terms.linear_prior import Prior
 from semireg.util.arrays import Array, Device
@@ -149,13 +151,20 @@ class Classifier(ClassifierMixin, _Estimator):
         frame, values = self._frame(X, reset=True), self._target(y)
         check_classification_targets(values)
         self.classes_, codes = np.unique(values, return_inverse=True)
-        names = [str(name) for name in self.classes_]
+        names = _class_names(self.classes_)
+        if "" in names or len(set(names)) < len(names):
+            raise SemiregError(
+                f"y has classes that are blank or differ only in spacing: {listing(map(repr, self.classes_.tolist()))}. "
+                "Rename them."
+            )
         family = FAMILIES.choose(self.family or ("multinomial" if len(names) > 2 else "bernoulli"))
+        if not (family.predicts_risk or family.calibration_link is None):
+            raise SemiregError(f"family={family.name!r} predicts no classes. For a mean, use Regressor.")
         is_ordered = isinstance(kind := getattr(y, "dtype", None), pd.CategoricalDtype) and kind.ordered
         outcome = pd.Categorical.from_codes(codes, names, is_ordered or values.dtype.kind in "biuf")
         if isinstance(kind, pd.CategoricalDtype) and is_ordered:
             outcome = outcome.reorder_categories(
-                [str(name) for name in kind.categories if str(name) in names]
+                [name for name in _class_names(kind.categories) if name in names]
             )
         self._fit(frame, outcome, sample_weight, family, names[-1] if family.predicts_risk else None)
         return self
@@ -167,9 +176,7 @@ class Classifier(ClassifierMixin, _Estimator):
             family.class_probabilities(found.reshape(len(found), -1)), columns=family.class_names
         )
         # A class whose rows all had no weight was never seen.
-        return by_name.reindex(columns=[str(name) for name in self.classes_], fill_value=0.0).to_numpy(
-            copy=True
-        )
+        return by_name.reindex(columns=_class_names(self.classes_), fill_value=0.0).to_numpy(copy=True)
 
     def predict(self, X: Data | ArrayLike) -> Array:
         """The most probable class."""
@@ -199,6 +206,11 @@ class Regressor(RegressorMixin, _Estimator):
     def predict(self, X: Data | ArrayLike) -> Array:
         """The predicted mean."""
         return self._predictions(X)
+
+
+def _class_names(classes: Iterable[object]) -> list[str]:
+    """As a fit names them, without stray spaces."""
+    return [label(str(name)) for name in classes]
 
 
 def _unused(name: str, frame: pd.DataFrame) -> str:

@@ -77,3 +77,17 @@ def test_searches_and_pipelines():
         FunctionTransformer(pd.DataFrame.copy), Regressor("~ size", "mle", groups="patient")
     )
     assert cross_val_score(pipeline, X, DATA.thickness, groups=X.patient, cv=GroupKFold(2)).min() > 0
+
+
+def test_classes_with_stray_spaces_keep_their_probabilities():
+    model, padded = Classifier("~ age", "mle"), np.where(DATA.malignant, " yes", " no")
+    expected = model.fit(X, DATA.malignant).predict_proba(X)
+    assert_allclose(model.fit(X, padded).predict_proba(X), expected)
+    assert set(model.predict(X)) <= {" yes", " no"}
+    with pytest.raises(SemiregError, match="differ only in spacing"):
+        model.fit(X, np.where(DATA.malignant, " no", "no"))
+
+
+def test_a_classifier_refuses_a_family_without_classes():
+    with pytest.raises(SemiregError, match="use Regressor"):
+        Classifier("~ age", family="poisson").fit(X, DATA.malignant)

@@ -36,7 +36,7 @@ def censored_metrics(rows: HeldOut, family: TimeToEvent) -> dict[str, Metric]:
     return found
 
 
-def at_horizon(rows: HeldOut, groups: Array | None, what: str) -> tuple[HeldOut, Array | None]:
+def as_binary(rows: HeldOut, groups: Array | None, what: str) -> tuple[HeldOut, Array | None]:
     """Survival predictions as those of a binary outcome, on the rows where it is known. Others stay."""
     family = rows.family
     if not isinstance(family, TimeToEvent):

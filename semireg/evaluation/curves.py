@@ -9,8 +9,8 @@ from scipy.special import ndtri, stdtrit
 
 from semireg.errors import SemiregError, check_choice, check_count
 from semireg.evaluation import scoring
-from semireg.evaluation.censored import at_horizon
-from semireg.evaluation.held_out import HeldOut, needs_binary, observations
+from semireg.evaluation.censored import as_binary
+from semireg.evaluation.held_out import HeldOut, needs_binary, observations, resampled_units
 from semireg.evaluation.intervals import inflation, wilson
 from semireg.evaluation.ranks import tied_ranks
 from semireg.evaluation.smooth_calibration import calibration_curve
@@ -25,7 +25,8 @@ _THRESHOLDS, _HIGHEST_THRESHOLD = 101, 0.9  # of a decision curve, by default
 
 def single_rows(rows: HeldOut, groups: Array | None, what: str) -> tuple[HeldOut, Array | None]:
     """A row for each observation. Survival becomes the binary outcome at its horizon."""
-    return observations(*at_horizon(rows, groups, what))
+    rows, groups = as_binary(*observations(rows, groups), what)
+    return rows, resampled_units(rows, groups)
 
 
 def _binary(rows: HeldOut, groups: Array | None, what: str) -> tuple[HeldOut, Array | None]:

@@ -131,14 +131,17 @@ def binary_rows(y: Array, risk: Array, weights: Array) -> HeldOut:
     return HeldOut(Bernoulli("0", "1"), Response.of(y * 1.0).weighted(weights), risk[:, None], density)
 
 
+def resampled_units(rows: HeldOut, groups: Array | None) -> Array | None:
+    """The ``groups``. Rows with sampling weights are otherwise a group each, since they need the bootstrap."""
+    return np.arange(len(rows.y)) if rows.sampled and groups is None else groups
+
+
 def observations(rows: HeldOut, groups: Array | None = None) -> tuple[HeldOut, Array | None]:
     """A row for each observation, where rows pool trials or have frequency weights; and their ``groups``.
 
-    Sampling weights stay. Their rows are always grouped, since their intervals come from the bootstrap.
+    Sampling weights stay.
     """
-    if rows.sampled and groups is None:
-        groups = np.arange(len(rows.y))
-    places = np.arange(len(rows.y))
+    groups, places = resampled_units(rows, groups), np.arange(len(rows.y))
     if single := rows.family.single_outcomes(rows.response):
         places, rows = single[0], rows[single[0]].with_outcomes(single[1], is_binary=True)
     if not rows.sampled and (rows.response.weights != 1).any():

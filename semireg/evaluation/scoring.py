@@ -13,6 +13,7 @@ from semireg.evaluation.held_out import HeldOut, observations
 from semireg.evaluation.intervals import Sampling, Variance
 from semireg.evaluation.metric import Kind, Metric
 from semireg.evaluation.metrics import metrics
+from semireg.families.risk_sets import within_joint_strata
 from semireg.results.coefficients import limits
 from semireg.results.report import Report
 from semireg.util.arrays import Array, chunks
@@ -61,6 +62,11 @@ def comparison(
     subgroups: pd.Series | None = None,
 ) -> Report:
     """Each model's scores on the same rows, and its differences from the first model."""
+    # A stratified model ranks patients only within a stratum, so the others must be judged on those pairs too.
+    if joint := within_joint_strata([rows.response for rows in models.values()]):
+        each = zip(models.items(), joint, strict=True)
+        models = {name: rows.with_outcomes(response) for (name, rows), response in each}
+        notes = [*notes, "Each concordance and calibration slope is within the strata of all the models."]
     table, sizes = _by_subgroup(models, groups, alpha, seed, subgroups, None)
     return Report.of(table, modelled, notes=[*notes, *sizes])
 

@@ -55,7 +55,7 @@ class Counts(Family):
     def null_intercept(self, response: Response, offset: Array) -> float:
         if not response.value.any():
             raise SemiregError("the outcome is zero in every row used, so there is nothing to model.")
-        return float(np.log(response.weights @ response.value) - logsumexp(offset + np.log(response.weights)))
+        return float(np.log(response.weights @ response.value) - logsumexp(offset, b=response.weights))
 
     def mean(self, eta: Array, aux: Array, spread: Array | None = None) -> Array:
         return capped_exp(eta if spread is None else eta + spread**2 / 2)

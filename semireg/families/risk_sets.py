@@ -1,5 +1,6 @@
 """Who is at risk at each event: what Kaplan-Meier, Cox's scores and censoring weights are made of."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,7 +26,7 @@ class RiskSets:
         arrays = response.arrays
         times, place = np.unique(arrays["exit"], return_inverse=True)
         after_entry = np.searchsorted(times, arrays["entry"], "right") if "entry" in arrays else 0
-        origin = arrays[STRATUM] * stratified * len(times)
+        origin = arrays[STRATUM] * len(times) if stratified else np.zeros_like(place)
         steps, last = np.unique(origin + place, return_inverse=True)
         return cls(times[steps % len(times)], np.searchsorted(steps, origin + after_entry), last)
 
@@ -107,3 +108,12 @@ class CoxScores:
         g = np.ones_like(self._events) if timing is None else timing[:, None]
         means = self._at_risk(x) / self._total
         return x.T @ (x * self.weights[:, None] * self._expected(g)) - means.T @ (means * g * self._events)
+
+
+def within_joint_strata(responses: Sequence[Response]) -> list[Response] | None:
+    """Several models' responses on the same rows, each with the strata of all. None if those are alike."""
+    each = [response.arrays[STRATUM] for response in responses if STRATUM in response.arrays]
+    if all(np.array_equal(own, each[0]) for own in each):
+        return None
+    joint = np.unique(np.column_stack(each), axis=0, return_inverse=True)[1]
+    return [Response(response.arrays | {STRATUM: joint}, response.weights) for response in responses]

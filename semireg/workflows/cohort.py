@@ -41,6 +41,7 @@ class Cohort:
 
     ``used`` gives their places in the caller's ``index``. No split may separate rows of one ``groups`` code.
     A row with a frequency weight is there once for each observation, so that splits can part them.
+    ``counted_by`` then names the column of those weights.
     """
 
     frame: pd.DataFrame
@@ -50,6 +51,7 @@ class Cohort:
     response: Response
     groups: Array | None
     options: dict[str, Any]
+    counted_by: str | None
     features: tuple[Features, ...] = ()
 
     @property
@@ -58,6 +60,11 @@ class Cohort:
 
     def fit(self, formula: Formula, rows: Rows = slice(None), **changes: Any) -> Fit:
         return api.fit(formula, self.frame.iloc[rows], **self.options | changes)
+
+    def final_fit(self, formula: Formula, **changes: Any) -> Fit:
+        """For the caller to keep: fitted to their own rows, so that it knows their weights."""
+        once = np.unique(self.used, return_index=True)[1]
+        return self.fit(formula, once, weights=self.counted_by, **changes)
 
     def response_for(self, state: FitState, rows: Rows) -> Response:
         """These rows' outcomes, as that fit codes them."""
@@ -118,12 +125,13 @@ def read_cohort(
     if sample.dropped:
         dropped_rows(table.size, sample.total, sample.dropped).warn()
     frame = frame.iloc[used].set_axis(table.index)
+    counted_by, options["weights"] = options["weights"], None
     if problem.copies is not None:
-        each, options["weights"] = copies(problem.copies), None
+        each = copies(problem.copies)
         frame, used = frame.iloc[each], used[each]
         problem = read_problem(formula, Source(frame), replace(reading, weighting=None))
     return Cohort(
-        frame, used, whole.index, problem.family, problem.response, problem.split_groups, options
+        frame, used, whole.index, problem.family, problem.response, problem.split_groups, options, counted_by
     ), problem
 
 

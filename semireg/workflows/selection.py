@@ -156,7 +156,7 @@ def select_inputs(
     kinds = np.where(scores["hidden"] > 0, "network", "perceptron")
     winners = {str(kind): rows.iloc[0] for kind, rows in scores.groupby(kinds, sort=False)}
     jobs = [
-        partial(cohort.fit, candidates.formula(w["inputs"], int(w["hidden"])), method=final)
+        partial(cohort.final_fit, candidates.formula(w["inputs"], int(w["hidden"])), method=final)
         for w in winners.values()
     ]
     fits = dict(zip(winners, workers.run("Final fits", jobs), strict=True))

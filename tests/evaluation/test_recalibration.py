@@ -146,3 +146,9 @@ def test_a_baseline_hazard_of_another_shape_is_learnt():
     )
     assert before[0] > 1.5
     assert_allclose(after, 1, atol=0.05)
+
+
+def test_a_row_of_no_weight_is_left_out_of_a_count_models_recalibration():
+    old, new = (clinic(200, seed, family="poisson").assign(n=np.arange(200) % 3) for seed in (0, 1))
+    fit = mle("y ~ x + z", old, family="poisson", weights="n")
+    assert_allclose(fit.recalibrate(new).params, fit.recalibrate(new[new.n > 0]).params, 1e-5)

@@ -278,3 +278,19 @@ def test_mistakes_are_named(formula, change, message):
 def test_mistakes_in_use_are_named(call, message):
     with pytest.raises(SemiregError, match=message):
         call(fitted())
+
+
+def test_curves_at_a_horizon_count_each_patient_of_a_weighted_row():
+    data = cohort(150, seed=5).assign(n=np.arange(150) % 3 * 4 + 1)
+    fit, copies = mle(FORMULA, data, weights="n"), data.loc[data.index.repeat(data.n)].drop(columns="n")
+    for table in (fit.calibration_table, fit.decision_table):
+        assert_allclose(table(data, horizon=1), table(copies, horizon=1))
+
+
+def test_models_with_different_strata_are_compared_on_the_same_pairs():
+    old, new = (cohort(200, seed) for seed in (6, 7))
+    new = new.assign(time=new.time * np.where(new.centre == "b", 0.2, 1))
+    fits = {name: mle(f"Surv(time, died) ~ x{name}", old) for name in ("", " + strata(centre)")}
+    found = semireg.compare(fits, new).xs("concordance", level="score")
+    assert found.difference.iloc[1] == 0  # both rank the patients by x
+    assert found.estimate.iloc[1] == fits[" + strata(centre)"].evaluate(new).estimate["concordance"]

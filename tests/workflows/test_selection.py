@@ -136,3 +136,11 @@ def test_another_family_with_an_offset(data):
 def test_mistakes(data, formula, options, message):
     with pytest.raises(SemiregError, match=message):
         select_inputs(formula, data, **options)
+
+
+def test_the_chosen_fit_knows_its_weights(data):
+    counted = data[:120].assign(n=np.where(data.h[:120] > 0, 4, 1))
+    best = select_inputs("y ~ h + a", counted, [1], [0], restarts=1, folds=2, weights="n").best
+    copies = counted.loc[counted.index.repeat(counted.n)].drop(columns="n")
+    assert best.fittedvalues.index.equals(counted.index)
+    np.testing.assert_allclose(best.evaluate(counted), best.evaluate(copies))
