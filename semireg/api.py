@@ -9,7 +9,7 @@ from typing import Literal, TypedDict
 from semireg.data.rows import MISSING, check_groups
 from semireg.data.source import Data, Source
 from semireg.data.weights import Weighting
-from semireg.errors import SemiregError, check_choice, check_count, check_flag
+from semireg.errors import SemiregError, check_choice, check_count, check_flag, check_jobs, check_seed
 from semireg.families import Family
 from semireg.fitted import Fit
 from semireg.formula.freezing import spline_bounds
@@ -28,6 +28,8 @@ lazy from semireg import storage
 type MethodChoice = str | Method | type[Method]
 type Event = str | float | bool | None
 type Missing = Literal["drop", "raise", "impute"]
+
+_MOST_IMPUTATIONS = 1000
 
 
 class FitOptions(TypedDict, total=False):
@@ -101,24 +103,17 @@ def fit(
     reading = Reading(family, event, reference, groups, missing, Weighting.of(weights, sampling_weights))
     check_choice("missing", missing, MISSING)
     if imputations is not None:
-        check_count("imputations", imputations, 2, 1000)
+        check_count("imputations", imputations, 2, _MOST_IMPUTATIONS)
         if missing != "impute":
             raise SemiregError("imputations= is for missing='impute'. Pass that too, or leave it out.")
-    check_count("seed", seed, 0, 2**32 - 1)
+    check_seed(seed)
     check_flag("progress", progress)
-    if n_jobs is not None:
-        check_count("n_jobs", n_jobs or False, -1024, 1024)
+    check_jobs(n_jobs)
     _check_device(device)
     source = Source(data)
-    settings, parsed = (
-        resolve_method(method),
-        parse(
-            formula,
-            source,
-            groups,
-            {"sigma": sigma, "weights": weights, "sampling_weights": sampling_weights},
-        ),
-    )
+    settings = resolve_method(method)
+    options = {"sigma": sigma, "weights": weights, "sampling_weights": sampling_weights}
+    parsed = parse(formula, source, groups, options)
     with spline_bounds(exact=settings.default_prior is DefaultPrior.FLAT):
         problem = read_problem(parsed, source, reading)
     if problem.disclosures:

@@ -6,6 +6,8 @@ from itertools import islice
 from numbers import Integral, Real
 
 _MOST_CHOICES = 40
+_MOST_JOBS = 1024
+SEEDS = 2**32  # a seed is below this
 
 
 class SemiregError(ValueError):
@@ -49,6 +51,18 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
 def check_count(what: str, value: object, least: int, most: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
         raise SemiregError(f"{what} must be a whole number from {least} to {most:,}, not {value!r}.")
+
+
+def check_seed(value: object) -> None:
+    check_count("seed", value, 0, SEEDS - 1)
+
+
+def check_jobs(value: object) -> None:
+    """``n_jobs``, as joblib takes it."""
+    if value is not None:
+        check_count("n_jobs", value, -_MOST_JOBS, _MOST_JOBS)
+    if value == 0:
+        raise SemiregError("n_jobs must be a number of workers, or -1 for one on each core, not 0.")
 
 
 def check_fraction(what: str, value: object) -> None:

@@ -153,10 +153,8 @@ class Classifier(ClassifierMixin, _Estimator):
         self.classes_, codes = np.unique(values, return_inverse=True)
         names = _class_names(self.classes_)
         if "" in names or len(set(names)) < len(names):
-            raise SemiregError(
-                f"y has classes that are blank or differ only in spacing: {listing(map(repr, self.classes_.tolist()))}. "
-                "Rename them."
-            )
+            found = listing(map(repr, self.classes_.tolist()))
+            raise SemiregError(f"y has classes that are blank or differ only in spacing: {found}.")
         family = FAMILIES.choose(self.family or ("multinomial" if len(names) > 2 else "bernoulli"))
         if not (family.predicts_risk or family.calibration_link is None):
             raise SemiregError(f"family={family.name!r} predicts no classes. For a mean, use Regressor.")

@@ -67,9 +67,11 @@ class Chain:
         gaps = self.table.gaps
         # A column depends on its last draws only through the gaps of another.
         second = sorted([0.0, *(rows.mean() for rows in gaps.values())])[-2]
-        sweeps = 1 if not second else _FEW_SWEEPS if second < _FEW_GAPS else _SWEEPS
+        sweeps = _FEW_SWEEPS if second < _FEW_GAPS else _SWEEPS
+        if not second:
+            sweeps = 1
         for number in range(count):
-            for _ in range(sweeps if number else 2 * sweeps):
+            for _ in range(sweeps if number else 2 * sweeps):  # the first table is further from its start
                 for name in gaps:
                     self._redraw(name)
             drawn = {name: as_values(self.values[name].copy(), self.table.columns[name]) for name in gaps}

@@ -12,6 +12,7 @@ from semireg.util.records import Record, has_shape, require
 
 RIDGE = 0.1  # keeps a regression on collinear columns solvable
 _LOGIT_SD = 2.5  # of a log odds ratio, so that perfect prediction does no harm
+_CONSTANT_SD = 10.0  # of the intercept
 _FEW_VALUES = 6  # a numeric column with no more, each in several rows, is drawn as categories
 _MOST_STEPS, _SETTLED, _LONGEST_STEP = 50, 0.01, 2.0  # the tolerance is a squared distance in SDs
 
@@ -90,7 +91,7 @@ class Regressor(Record, tag="imputation.regressor"):
 
 
 def _logistic(x: Array, y: Array, weights: Array, point: Array) -> tuple[Array, Array]:
-    prior = np.diag(np.append(1e-2, np.full(x.shape[1] - 1, _LOGIT_SD**-2)))
+    prior = np.diag(np.append(_CONSTANT_SD, np.full(x.shape[1] - 1, _LOGIT_SD)) ** -2)
     for _ in range(_MOST_STEPS):
         risk = expit(x @ point)
         precision = (x.T * (weights * risk * (1 - risk))) @ x + prior

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from decimal import Decimal
 from numbers import Integral, Real
 
@@ -43,6 +43,14 @@ def number(name: str) -> float:
 
 def numbers_of(names: Iterable[str]) -> Array:
     return np.array([number(name) for name in names], float)
+
+
+def as_written(names: Sequence[str]) -> list[Hashable]:
+    """Levels as the user's column has them: numbers if each spells one, and otherwise text."""
+    values = numbers_of(names)
+    if np.isnan(values).any():
+        return list(names)
+    return [int(value) if value.is_integer() else value for value in values.tolist()]
 
 
 def is_number(cell: object) -> bool:

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from semireg.data.cells import numbers_in
+from semireg.data.schema import read_columns
+from semireg.data.source import Source
 from semireg.data.table import Table, which_rows
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
@@ -45,6 +47,12 @@ class Weighting(Record, tag="weighting"):
                 f"sampling_weights={self.column!r}."
             )
         return values.round()
+
+    def found_in(self, source: Source) -> Array | None:
+        """The weights of new rows, if they have this column."""
+        if self.column not in source.names:
+            return None
+        return self.read(read_columns(source, {self.column: "value"}))
 
     def applied_to(self, table: Table) -> Table:
         """Sampling weights are scaled to sum to Kish's effective size, on which priors and penalties act."""

@@ -22,7 +22,7 @@ def confusion(rows: HeldOut, modelled: str, notes: list[str]) -> Report:
         pd.Index(labels, name="observed"),
         pd.Index(labels, name="predicted"),
     )
-    shares = ["Cells are shares of the population that was sampled."] * rows.sampled
-    return Report.of(
-        table, modelled, notes=["Each row is predicted as its most probable class.", *shares, *notes]
-    )
+    own = ["Each row is predicted as its most probable class."]
+    if rows.sampled:
+        own.append("Cells are shares of the population that was sampled.")
+    return Report.of(table, modelled, notes=[*own, *notes])

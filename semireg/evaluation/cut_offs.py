@@ -8,6 +8,7 @@ import numpy as np
 from semireg.data.source import Data
 from semireg.errors import SemiregError
 from semireg.evaluation import reading
+from semireg.evaluation.complete_rows import complete
 from semireg.evaluation.held_out import HeldOut, needs_binary, observations, score_training_rows
 from semireg.evaluation.recognition import NEW
 from semireg.families import Family
@@ -35,7 +36,7 @@ def for_saving(family: Family, threshold: float) -> float:
 def choose(fit: reading.Fitted, data: Data | None, sensitivity: float) -> float:
     if data is None:
         return on_training_rows(fit._state, reading.needs_held_out(fit._training), sensitivity)
-    (table,), (response,), _, groups, _ = reading.complete([fit._state], data, None)
+    (table,), (response,), _, groups, _ = complete([fit._state], data, None)
     places = reading.training_places(fit, table, response)
     fitted = held = reading.predicted(fit, table, response, places)
     if fit._training and (known := places != NEW).any():

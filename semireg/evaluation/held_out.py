@@ -132,7 +132,7 @@ def binary_rows(y: Array, risk: Array, weights: Array) -> HeldOut:
 
 
 def resampled_units(rows: HeldOut, groups: Array | None) -> Array | None:
-    """The ``groups``. Rows with sampling weights are otherwise a group each, since they need the bootstrap."""
+    """The ``groups``. Without any, rows with sampling weights are a group each, for the bootstrap."""
     return np.arange(len(rows.y)) if rows.sampled and groups is None else groups
 
 
@@ -222,19 +222,23 @@ def held_out_design(training: TrainingRows, rows: Rows) -> Design:
 
 def score_design(state: FitState, design: Design, response: Response, codes: Array | None = None) -> HeldOut:
     """``codes`` name the rows' known groups, whose intercepts are then used."""
-    family, weighting = state.model.family, state.model.weighting
+    family = state.model.family
     scores = relative_hazards(state, design) if isinstance(family, TimeToEvent) else None
     if scores is not None and codes is not None:
         given, average = (summarise(state, design, own, Request([], linear=True)) for own in (codes, None))
         scores = scores + (given - average)[:, 0]
-    mean = (
-        scores
-        if scores is not None and not family.prediction_labels
-        else summarise(state, design, codes, Request([]))[:, 0]
-    )
-    sampled = bool(weighting and weighting.sampled and (response.weights != 1).any())
+    if scores is not None and not family.prediction_labels:  # survival without a horizon
+        mean = scores
+    else:
+        mean = summarise(state, design, codes, Request([]))[:, 0]
     density = log_density(state, design, response, mean, codes)
-    return HeldOut(family, response, mean, density, sampled=sampled, scores=scores)
+    return HeldOut(family, response, mean, density, sampled=is_sampled(state, response), scores=scores)
+
+
+def is_sampled(state: FitState, response: Response) -> bool:
+    """Whether these rows carry sampling weights. New data need not have the fit's column of them."""
+    model = state.model
+    return bool(model.weighting and model.weighting.sampled and (model.family.copies(response) != 1).any())
 
 
 def relative_hazards(state: FitState, design: Design) -> Array:

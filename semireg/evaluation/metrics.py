@@ -176,15 +176,16 @@ def _calibration(rows: HeldOut, slope: bool) -> Metric:
     if slope and not tied_ranks(mean).any():
         return undefined
     centre, unit = eta.mean(), eta.std() if slope else 1.0
+    width, if_calibrated = (2, 1.0) if slope else (1, 0.0)
 
     def design(at: Array) -> Array:
-        return np.column_stack([np.ones(len(at)), (at - centre) / unit])[:, : 1 + slope]
+        return np.column_stack([np.ones(len(at)), (at - centre) / unit])[:, :width]
 
     def reported(change: Array) -> Array:
-        return slope + change[:, -1] / unit
+        return if_calibrated + change[:, -1] / unit
 
     x, size = design(eta), 1 + np.abs(y).max() if link.is_linear else 1
-    start = np.zeros((1, 1 + slope))
+    start = np.zeros((1, width))
     change, settled = solve_canonical(
         link, x, eta, np.ones((1, len(y))), (y @ x)[None], start, _TOLERANCE * size
     )

@@ -7,7 +7,7 @@ import numpy as np
 lazy from scipy import optimize
 
 from semireg.data.rows import complete_rows
-from semireg.data.schema import read_columns, read_new
+from semireg.data.schema import read_new
 from semireg.data.source import Data, Source
 from semireg.errors import SemiregError, check_fraction, listing
 from semireg.families import Family
@@ -91,11 +91,10 @@ def _mean_prediction(state: FitState, design: Design, weights: Array) -> Array:
 
 
 def _rows(state: FitState, data: Data) -> tuple[Design, Array]:
-    model, source = state.model, Source(data)
+    model = state.model
     table = read_new(model.variables, data)
-    weights = np.ones(table.size)
-    if model.weighting and model.weighting.column in source.names:
-        weights = model.weighting.read(read_columns(source, {model.weighting.column: "value"}))
+    given = model.weighting.found_in(Source(data)) if model.weighting else None
+    weights = np.ones(table.size) if given is None else given
     used = complete_rows([*table.columns.items(), ("weights", weights)], table.size)
     return model.design(table.take(used), state.posterior), weights[used]
 

@@ -16,11 +16,11 @@ from semireg.data.source import Data
 from semireg.data.table import Table
 from semireg.errors import SemiregError
 from semireg.evaluation import reading
-from semireg.evaluation.held_out import score_design
+from semireg.evaluation.complete_rows import Groups, complete
+from semireg.evaluation.held_out import is_sampled, score_design
 from semireg.evaluation.prevalence import Prevalence, at_prevalence, matched, observed_shares
 from semireg.evaluation.recognition import NEW
 from semireg.families import Family
-from semireg.families.hazard_likelihood import ENTRY, EXIT
 from semireg.families.response import Response
 from semireg.families.survival import TimeToEvent
 from semireg.inference import newton
@@ -42,7 +42,7 @@ _NEGLIGIBLE = 1e-3  # the relative size of a direction that a network's output i
 
 
 def recalibrate(
-    fit: reading.Fitted, data: Data | None, prevalence: Prevalence | None, slope: bool, groups: reading.Groups
+    fit: reading.Fitted, data: Data | None, prevalence: Prevalence | None, slope: bool, groups: Groups
 ) -> FitState:
     # The old clinic's groups and cut-off do not belong to the new model.
     state = replace(fit._state, group_effects=None, cut_off=None)
@@ -53,7 +53,7 @@ def recalibrate(
             raise SemiregError("slope=True needs rows with their outcomes. Pass them as data=.")
         assert prevalence is not None
         return at_prevalence(state, fit._training, prevalence, data)
-    (table,), (response,), _, clusters, _ = reading.complete([state], data, groups)
+    (table,), (response,), _, clusters, _ = complete([state], data, groups)
     if (
         fit._training
         and fit._training.has_networks
@@ -91,8 +91,8 @@ class _Clinic:
     ) -> _Clinic:
         model, family = state.model, state.model.family
         if isinstance(family, TimeToEvent):
-            response = _within_follow_up(family, response)
-        sampled = bool(model.weighting and model.weighting.sampled and (response.weights != 1).any())
+            response = family.within_follow_up(response)
+        sampled = is_sampled(state, response)
         _check_outcomes(family, response, sampled)
         parts = [term.columns(table) for term in model.terms]
         design, fixed = model.over_gaps(parts, table, state.posterior), model.zero_offset(table.size)
@@ -100,7 +100,8 @@ class _Clinic:
             if not has_learnt_offset(term):
                 fixed = fixed + part.offset
         link = design.offset + model.link(design.values, state.posterior.mean[model.layout.weights])
-        sloped = np.flatnonzero(slope & ~np.isin(family.predictors, family.own_formulas))
+        of_main_formula = np.flatnonzero(~np.isin(family.predictors, family.own_formulas))
+        sloped = of_main_formula if slope else np.empty(0, np.intp)
         fixed, effects = np.atleast_2d(fixed), np.atleast_2d(link - fixed)
         return cls(state, design, response, clusters, sampled, fixed, effects, sloped)
 
@@ -267,18 +268,6 @@ class _Clinic:
             options={"eps": _STEP, "gtol": _SETTLED},
         )
         return start + root @ found.x
-
-
-def _within_follow_up(family: TimeToEvent, response: Response) -> Response:
-    """Censored at the end of the model's follow-up, after which it has no hazard to compare with."""
-    grid, arrays = family.baseline.grid, dict(response.arrays)
-    for time, names in (("exit", EXIT), ("entry", ENTRY)):
-        if time in arrays:
-            end = grid.place(np.full(len(response), grid.end), arrays["_stratum"])
-            for name, last in zip(names, end, strict=True):
-                arrays[name] = np.where(arrays[time] > grid.end, last, arrays[name])
-    arrays["value"] = response.value * (arrays["exit"] <= grid.end)
-    return Response(arrays, response.weights)
 
 
 def _check_outcomes(family: Family, response: Response, sampled: bool) -> None:

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from semireg.data.rows import FEW_GROUPS
-from semireg.errors import SemiregError, check_count
+from semireg.errors import SemiregError, check_seed
 from semireg.evaluation.held_out import HeldOut, observations
 from semireg.evaluation.intervals import Sampling, Variance
 from semireg.evaluation.metric import Kind, Metric
@@ -62,7 +62,7 @@ def comparison(
     subgroups: pd.Series | None = None,
 ) -> Report:
     """Each model's scores on the same rows, and its differences from the first model."""
-    # A stratified model ranks patients only within a stratum, so the others must be judged on those pairs too.
+    # A stratified model ranks patients only within a stratum, so all are judged on those pairs.
     if joint := within_joint_strata([rows.response for rows in models.values()]):
         each = zip(models.items(), joint, strict=True)
         models = {name: rows.with_outcomes(response) for (name, rows), response in each}
@@ -114,7 +114,7 @@ def _scores(
 ) -> pd.DataFrame:
     """``_COLUMNS`` and ``_DIFFERENCES`` by model and score: of all scores, or ``only`` of some."""
     limits(alpha)
-    check_count("seed", seed, 0, 2**32 - 1)
+    check_seed(seed)
     first, each = next(iter(models)), {model: observations(rows, groups) for model, rows in models.items()}
     models, groups = {model: rows for model, (rows, _) in each.items()}, each[first][1]
     with np.errstate(all="ignore"):  # as a decorator it would make our warnings point at NumPy

@@ -7,11 +7,10 @@ import numpy as np
 import pandas as pd
 
 from semireg.data.cells import levels_in
-from semireg.data.labels import numbers_of
+from semireg.data.labels import as_written
 from semireg.data.source import Data
 from semireg.data.table import Levels
 from semireg.errors import SemiregError
-from semireg.families.ordinal import as_written
 from semireg.model.training_rows import TrainingRows
 from semireg.results.averaged_rows import labels_of
 from semireg.util.arrays import Array
@@ -54,5 +53,4 @@ def kept_column(training: TrainingRows, name: object, option: str) -> Levels:
 
 def training_subgroups(training: TrainingRows, column: str) -> pd.Series:
     levels = kept_column(training, column, "subgroups")
-    labels = as_written(levels.names, not np.isnan(numbers_of(levels.names)).any())
-    return _categorical(column, levels.codes, labels)
+    return _categorical(column, levels.codes, as_written(levels.names))

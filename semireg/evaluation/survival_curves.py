@@ -11,6 +11,7 @@ from semireg.data.source import Data, Source
 from semireg.data.table import Levels
 from semireg.errors import SemiregError, check_choice
 from semireg.evaluation import reading
+from semireg.evaluation.complete_rows import complete
 from semireg.evaluation.held_out import relative_hazards
 from semireg.families.response import Response
 from semireg.families.risk_sets import RiskSets
@@ -53,7 +54,7 @@ class SurvivalCurves:
             training = needs_rows(fit._training)
             design, response, used = training.design, training.response, np.empty(0, bool)
         else:
-            (table,), (response,), used, *_ = reading.complete([state], data, False)
+            (table,), (response,), used, *_ = complete([state], data, False)
             design = state.model.design(table, state.posterior)
         number, hazards = (
             None if cause is None else family.causes.index(cause),

@@ -8,7 +8,7 @@ import numpy as np
 
 from semireg.data.cells import levels_in
 from semireg.data.checks import refuse_case_variants
-from semireg.data.labels import label, numbers_of
+from semireg.data.labels import as_written, label
 from semireg.data.markers import refuse_markers
 from semireg.data.matching import conform
 from semireg.data.table import Table
@@ -16,10 +16,12 @@ from semireg.errors import SemiregError
 from semireg.families.base import FAMILIES, Choices, Family, LogLikelihood, StanCode
 from semireg.families.binary import named_event
 from semireg.families.links import LOGIT, capped_exp
-from semireg.families.ordinal import MAX_CLASSES, as_written
+from semireg.families.ordinal import MAX_CLASSES
 from semireg.families.response import Response
 from semireg.util.arrays import Array, Tensor, namespace
 from semireg.util.records import require
+
+_RANK = "_rank"  # in a response: the place of each row's class in ``ranked``
 
 
 @FAMILIES.register
@@ -79,7 +81,7 @@ class Multinomial(Family, tag="family.multinomial"):
 
     def encode(self, table: Table, column: str) -> Response:
         codes = conform(column, levels_in(table, column), self.levels, table.index).codes
-        return Response.of(codes.astype(float), _rank=self._ranks[codes])
+        return Response.of(codes.astype(float), **{_RANK: self._ranks[codes]})
 
     @cached_property
     def _ranks(self) -> Array:
@@ -94,14 +96,14 @@ class Multinomial(Family, tag="family.multinomial"):
 
     @cached_property
     def prediction_labels(self) -> list[Hashable]:
-        return as_written(self.levels, not np.isnan(numbers_of(self.levels)).any())
+        return as_written(self.levels)
 
     def outcome_keys(self, response: Response) -> list[Array]:
         """Not the value, so that the order of the classes does not even change the rounding."""
-        return [response.arrays["_rank"]]
+        return [response.arrays[_RANK]]
 
     def informative_rows(self, response: Response) -> Array:
-        return response.arrays["_rank"] > 0
+        return response.arrays[_RANK] > 0
 
     @property
     def predictors(self) -> tuple[str, ...]:
@@ -123,7 +125,7 @@ class Multinomial(Family, tag="family.multinomial"):
         return 0.5
 
     def log_likelihood(self, response: Response, eta: Tensor, aux: Tensor) -> LogLikelihood:
-        xp, odds, rank = namespace(eta), capped_exp(eta), response.arrays["_rank"]
+        xp, odds, rank = namespace(eta), capped_exp(eta), response.arrays[_RANK]
         observed, total = xp.stack([rank == k + 1 for k in range(len(eta))]), 1 + odds.sum(0)
         odds /= total
         return LogLikelihood((observed * eta).sum(0) - xp.log(total), observed * 1.0 - odds)
@@ -142,11 +144,11 @@ class Multinomial(Family, tag="family.multinomial"):
         return risk * (1 - risk)
 
     def stan_data(self, response: Response) -> dict[str, Array]:
-        observed = response.arrays["_rank"] == np.arange(1, len(self.levels))[:, None]
+        observed = response.arrays[_RANK] == np.arange(1, len(self.levels))[:, None]
         return {"observed": (observed * response.weights).ravel()}
 
     def null_intercepts(self, response: Response, offset: Array) -> Array:
-        sizes = np.bincount(response.arrays["_rank"], response.weights, len(self.levels)).clip(1e-300)
+        sizes = np.bincount(response.arrays[_RANK], response.weights, len(self.levels)).clip(1e-300)
         return np.log(sizes[1:] / sizes[0]) - offset @ response.weights / response.count
 
     def conditional_mean(self, eta: Array, aux: Array) -> Array:

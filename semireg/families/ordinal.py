@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import logit
 
 from semireg.data.cells import levels_in
-from semireg.data.labels import folded, numbers_of
+from semireg.data.labels import as_written, folded, numbers_of
 from semireg.data.markers import refuse_markers, refuse_missing_codes, refuse_unranked
 from semireg.data.matching import conform
 from semireg.data.table import Table
@@ -93,7 +93,7 @@ class Ordinal(Family, tag="family.ordinal"):
 
     @cached_property
     def prediction_labels(self) -> list[Hashable]:
-        return as_written(self.levels, self.numeric)
+        return as_written(self.levels) if self.numeric else list(self.levels)
 
     def encode(self, table: Table, column: str) -> Response:
         return Response.of(
@@ -175,13 +175,6 @@ class Ordinal(Family, tag="family.ordinal"):
 
     def describe(self, column: str) -> str:
         return f"a higher {column}: {' < '.join(self.levels)}"
-
-
-def as_written(levels: tuple[str, ...], numeric: bool) -> list[Hashable]:
-    """The classes as the user wrote them."""
-    if not numeric:
-        return list(levels)
-    return [int(value) if value.is_integer() else value for value in numbers_of(levels).tolist()]
 
 
 def _cutpoints(aux: Array) -> Array:

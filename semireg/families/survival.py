@@ -101,6 +101,17 @@ class TimeToEvent(Family):
             }
         return Response.of(rows.cause.astype(float), **arrays)
 
+    def within_follow_up(self, response: Response) -> Response:
+        """Censored at the end of the model's follow-up, after which it has no hazard to compare with."""
+        grid, arrays = self.baseline.grid, dict(response.arrays)
+        end = grid.place(np.full(len(response), grid.end), arrays[STRATUM])
+        for time, names in (("exit", EXIT), ("entry", ENTRY)):
+            if time in arrays:
+                for name, last in zip(names, end, strict=True):
+                    arrays[name] = np.where(arrays[time] > grid.end, last, arrays[name])
+        arrays["value"] = np.where(arrays["exit"] <= grid.end, response.value, 0.0)
+        return Response(arrays, response.weights)
+
     def events(self, response: Response, part: int) -> Array:
         return response.value == part + 1
 
@@ -227,14 +238,13 @@ class TimeToEvent(Family):
 
     @property
     def notes(self) -> tuple[str, ...]:  # type: ignore[override]
-        start = self.baseline.grid.edges[0]
-        late = (
-            f"Nobody was at risk before about {start:.4g}, so predictions are for those free of events then."
-        )
-        return (
-            "A hazard ratio above 1 means an earlier event. check() tests proportional hazards.",
-            *[late] * bool(start),
-        )
+        notes = ["A hazard ratio above 1 means an earlier event. check() tests proportional hazards."]
+        if start := self.baseline.grid.edges[0]:
+            notes.append(
+                f"Nobody was at risk before about {start:.4g}, so predictions are for those free of events "
+                "then."
+            )
+        return tuple(notes)
 
 
 @FAMILIES.register

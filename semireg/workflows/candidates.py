@@ -17,6 +17,10 @@ from semireg.terms.coding import Evaluated
 from semireg.terms.mlp import MLPLearner
 from semireg.util.arrays import Array
 
+_NULL = 1e-8  # a singular value, as a share of the largest
+_COLLINEAR = 1e-4  # the share of a column's length that the earlier ones leave
+_TWINS = 1 - 1e-10  # a correlation
+
 
 @dataclass(frozen=True)
 class Candidates:
@@ -78,7 +82,7 @@ class Candidates:
                 ranks = stats.rankdata(values, axis=0).reshape(table.size, -1) / table.size - 0.5
                 columns = np.hstack([ranks, ranks**2, ranks**3])
             basis, sizes, _ = np.linalg.svd(columns - columns.mean(0), full_matrices=False)
-            found[name] = basis[:, sizes > 1e-8 * sizes[0]]
+            found[name] = basis[:, sizes > _NULL * sizes[0]]
         return found
 
     def redundant(self, order: Sequence[str], table: Table, tests: list[Array]) -> list[str]:
@@ -95,7 +99,7 @@ class Candidates:
                 own = coded[name][rows] - coded[name][rows].mean(0)
                 own /= np.linalg.norm(own, axis=0).clip(1e-300)
                 new, sizes, _ = np.linalg.svd(own - basis @ (basis.T @ own), full_matrices=False)
-                if sizes.min() < 1e-4 or basis.shape[1] + own.shape[1] > len(rows) - 2:
+                if sizes.min() < _COLLINEAR or basis.shape[1] + own.shape[1] > len(rows) - 2:
                     found.append(name)
                 else:
                     basis = np.hstack([basis, new])
@@ -110,6 +114,7 @@ def association(basis: Array, residuals: Array) -> float:
     residuals = np.atleast_2d(residuals)
     variances = np.where(residuals.var(1) > 0, residuals.var(1), 1.0)
     square, df = ((residuals @ basis) ** 2).sum(1) @ (1 / variances), basis.shape[1] * len(residuals)
+    # Wilson and Hilferty's normal score of a chi-square
     return float((np.cbrt(square / df) - 1 + 2 / (9 * df)) * np.sqrt(4.5 * df))
 
 
@@ -125,6 +130,6 @@ def _refuse_twins(coded: dict[str, Array]) -> None:
     names = [name for name, columns in coded.items() if columns.shape[1] == 1 and np.ptp(columns) > 0]
     if len(names) > 1:
         correlation = np.corrcoef([coded[name][:, 0] for name in names])
-        for first, second in np.argwhere(np.triu(np.abs(correlation) > 1 - 1e-10, 1)):
+        for first, second in np.argwhere(np.triu(np.abs(correlation) > _TWINS, 1)):
             pair = sorted([names[first], names[second]])
             raise SemiregError(f"the candidates {pair[0]}, {pair[1]} are collinear. Drop one of them.")

@@ -16,7 +16,7 @@ from semireg.data.schema import read_columns, read_new
 from semireg.data.source import Source
 from semireg.data.table import Levels, Values
 from semireg.data.weights import Weighting, copies
-from semireg.errors import SemiregError, check_choice, check_count, suggestion
+from semireg.errors import SemiregError, check_choice, check_seed, suggestion
 from semireg.evaluation import cut_offs
 from semireg.evaluation.held_out import Fold, score_rows
 from semireg.evaluation.reading import at_horizon
@@ -157,7 +157,7 @@ def _fit_options(given: Mapping[str, object]) -> dict[str, Any]:
         raise SemiregError(f"there is no option {name!r}. {suggestion(name, options)}")
     options |= given
     check_choice("missing", options["missing"], MISSING)
-    check_count("seed", options["seed"], 0, 2**32 - 1)
+    check_seed(options["seed"])
     options["method"] = api.resolve_method(options["method"])
     return options
 

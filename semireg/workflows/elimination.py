@@ -1,11 +1,13 @@
 """Rank inputs by relevance over restarts, drop the weakest, and repeat."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
+from semireg.errors import SEEDS
 from semireg.formula.parser import Formula
 from semireg.inference.methods import EvidenceARD
 from semireg.results.prediction import needs_rows
@@ -47,14 +49,15 @@ class Elimination:
     def _next_size(self, table: pd.DataFrame) -> int:
         """Above the sizes wanted, a third of the surplus goes, or up to half if most restarts pruned it."""
         count, surplus = len(table), len(table) - self.sizes[-1]
-        idle = int((table["pruned"][::-1] > 0.5).cumprod().sum())
-        return count - max(1, -(-surplus // 3), min(idle, -(-surplus // 2)))
+        mostly_pruned = table["pruned"] > 0.5
+        idle = int(mostly_pruned[::-1].cumprod().sum())  # the unbroken run of those at the bottom
+        return count - max(1, math.ceil(surplus / 3), min(idle, math.ceil(surplus / 2)))
 
     def _round(self, names: list[str], hidden: int) -> pd.DataFrame:
         formula = self.candidates.formula(names, hidden)
         # The perceptron has no random start.
         rng = np.random.default_rng([self.cohort.seed, hidden, len(names)])
-        seeds = rng.integers(2**32, size=self.restarts if hidden else 1).tolist()
+        seeds = rng.integers(SEEDS, size=self.restarts if hidden else 1).tolist()
         jobs = [partial(_relevance, self.cohort, formula, seed) for seed in seeds]
         starts = []
         for relevance, residuals in self.workers.run(f"Ranking {len(names)} inputs, {hidden} hidden", jobs):

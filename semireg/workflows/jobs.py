@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
-lazy import joblib
-
-from semireg.errors import check_count, check_flag
+from semireg.errors import check_flag, check_jobs
 from semireg.util.notices import Notice, gathered_notices, warn
+from semireg.util.parallel import results_of
 from semireg.util.progress import bar
 
 MOST_QUOTED = 5
@@ -16,19 +16,16 @@ class Workers:
     """Runs jobs on joblib's active backend, and keeps their warnings until ``report``."""
 
     def __init__(self, n_jobs: int | None, progress: bool) -> None:
-        if n_jobs is not None:
-            check_count("n_jobs", n_jobs or False, -1024, 1024)
+        check_jobs(n_jobs)
         check_flag("progress", progress)
         self.n_jobs, self.progress, self._done = n_jobs, progress, 0
         self._counts: Counter[str] = Counter()
         self._examples: dict[str, str] = {}
 
     def run[T](self, description: str, jobs: Sequence[Callable[[], T]]) -> list[T]:
-        streams = joblib.parallel.get_active_backend()[0].supports_return_generator
-        pool = joblib.Parallel(self.n_jobs, return_as="generator" if streams else "list")
         results = []
         with bar(description, len(jobs), self.progress) as shown:
-            for result, notices in pool(joblib.delayed(_quietly)(job) for job in jobs):
+            for result, notices in results_of((partial(_quietly, job) for job in jobs), self.n_jobs):
                 results.append(result)
                 kinds = {notice.code: notice.text for notice in notices}
                 self._counts.update(kinds.keys())

@@ -208,7 +208,9 @@ class _Search:
         table = pd.DataFrame(self._rows)
         # A pruned input moves the scores by rounding only, which must not favour the larger model.
         loss = table["cross_entropy"].round(_DECIMALS)
-        total = loss.rank() + (-table["auc"].round(_DECIMALS).fillna(0)).rank() if "auc" in table else loss
+        total = loss.rank()
+        if "auc" in table:
+            total += table["auc"].round(_DECIMALS).fillna(0).rank(ascending=False)
         return table.iloc[np.lexsort((table["hidden"], table["size"], loss, total))].reset_index(drop=True)
 
     def compare(self, perceptron: pd.Series, network: pd.Series) -> pd.DataFrame:

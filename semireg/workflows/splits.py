@@ -154,7 +154,7 @@ def required_rows(cohort: Cohort, formula: Formula, table: Table) -> list[_Requi
             return values.codes, [f"{expression.label} = {name!r}" for name in values.names]
         usual = np.median(values, axis=0)
         differs = np.any((values != usual).reshape(table.size, -1), axis=1)
-        return differs - 1, [f"{expression.label} other than {usual.flat[0]:g}"]
+        return np.where(differs, 0, -1), [f"{expression.label} other than {usual.flat[0]:g}"]
 
     needs = []
     if classes := cohort.family.class_names:

@@ -162,13 +162,14 @@ def cross_validate(
     mean, fold = np.full((len(cohort.index), rows.mean.shape[1]), np.nan), np.full(len(cohort.index), -1)
     mean[cohort.used[order]], fold[cohort.used[order]] = rows.mean, split[order]
     codes = None if cohort.groups is None else cohort.groups[order]
+    labels = rows.family.prediction_labels
+    if (
+        not labels and mean.shape[1] > 1
+    ):  # competing risks without a horizon: a log hazard ratio for each cause
+        labels = rows.family.parts
     return CrossValidation(
         scoring.scores(rows, codes, alpha, cohort.seed, cohort.family.describe(parsed.outcome.label)),
-        labelled(
-            mean[:, None],
-            rows.family.prediction_labels or rows.family.parts * (mean.shape[1] > 1),
-            cohort.index,
-        ),
+        labelled(mean[:, None], labels, cohort.index),
         pd.Series(names.array.take(fold, allow_fill=True), cohort.index, name="fold"),
         fold_scores(parts).set_axis(pd.Index(names[[split[t[0]] for t in tests]].tolist(), name=names.name)),
         _rows=rows,

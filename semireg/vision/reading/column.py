@@ -22,6 +22,8 @@ from semireg.vision.reading.readers.table import fault, file_statuses
 from semireg.vision.reading.scale import Facts, Numbers
 
 _FAULTS_SHOWN = 50
+_IMAGES_A_BLOCK = 128  # handed to the threads at a time
+_LARGEST_QUICK_ARRAY = 3 * 128**2  # numbers; threads cost more than they save on arrays up to this size
 _HAS_CHANGE_TIME = os.name != "nt"  # on Windows, st_ctime is when the file was created
 _MOST_THREADS = 8  # more would mostly wait for the interpreter, each holding a whole picture
 
@@ -40,6 +42,7 @@ class Column:
         self.sources = list(distinct.values())
         self.source_of_row = np.array([numbers[name] for name in names], np.intp)
         self.faults: dict[int, str] = {}
+        self._absent: set[int] = set()  # the sources that are paths to nothing
         self.file_bytes = 0
         self.keys = np.zeros(len(self.sources), KEY)
         for number, source in enumerate(self.sources):
@@ -48,13 +51,15 @@ class Column:
                     self.keys[number] = self._file_key(source)
                 except (OSError, ValueError, RuntimeError) as error:
                     self.faults[number] = fault(error)
+                    if isinstance(error, FileNotFoundError | NotADirectoryError):
+                        self._absent.add(number)
 
     def decoded(self, numbers: Array) -> Generator[tuple[int, Array, Facts]]:
         """Yield (position in ``numbers``, pixels, facts) for the sound images, and note the others."""
         pool = ThreadPoolExecutor(min(os.process_cpu_count() or 1, _MOST_THREADS))
         try:
             with bar("Reading images", len(numbers), self.progress) as shown:
-                for block in chunks(len(numbers), 128):
+                for block in chunks(len(numbers), _IMAGES_A_BLOCK):
                     part = numbers[block].tolist()
                     threaded = any(self._is_slow(self.sources[number]) for number in part)
                     results = pool.map(self.decode, part) if threaded else map(self.decode, part)
@@ -105,7 +110,7 @@ class Column:
             source, problem = self.sources[number], self.faults[number]
             name = f"'{str(source)[:300]}'" if is_path(source) else "the image"
             lines.append(f"  row {labels[row]}: {name} {problem}")
-            relative |= problem == "does not exist" and not Path(source).is_absolute()
+            relative |= number in self._absent and not Path(source).is_absolute()
         if len(bad) > _FAULTS_SHOWN:
             lines.append(f"  and rows {listing((labels[row] for row in bad[_FAULTS_SHOWN:]), 200)}")
         if relative:
@@ -129,7 +134,7 @@ class Column:
             )
 
     def _is_slow(self, source: object) -> bool:
-        return not isinstance(source, np.ndarray) or source.size > 3 * 128**2
+        return not isinstance(source, np.ndarray) or source.size > _LARGEST_QUICK_ARRAY
 
     def _file_key(self, path: str | os.PathLike[str]) -> bytes:
         statuses = file_statuses(path, self.form.volume)

@@ -1,1 +1,1 @@
-"""TrainingRows an ensemble with cross-fitting."""
+"""Training an ensemble with cross-fitting."""

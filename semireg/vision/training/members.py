@@ -12,6 +12,7 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array, Device, torch_device
+from semireg.util.parallel import results_of
 from semireg.util.progress import bar
 from semireg.vision.networks import backbones
 from semireg.vision.networks.committee import apply
@@ -123,11 +124,10 @@ def _padded(curves: list[Array]) -> Array:
 
 
 def _in_parallel(jobs: list[Job], device: Device, progress: bool, n_jobs: int | None) -> list[Trained]:
-    streams = joblib.parallel.get_active_backend()[0].supports_return_generator
-    workers = joblib.Parallel(n_jobs, return_as="generator" if streams else "list", batch_size=1)
+    calls = (partial(_on_worker, job, device, number) for number, job in enumerate(jobs))
     nets = []
     with bar("Training networks", len(jobs), progress) as shown:
-        for net in workers(joblib.delayed(_on_worker)(job, device, i) for i, job in enumerate(jobs)):
+        for net in results_of(calls, n_jobs, batch_size=1):
             nets.append(net)
             shown.update(1)
     return nets
