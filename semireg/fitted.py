@@ -400,16 +400,19 @@ class Fit(Plots):
         (rows,), _, notes, _ = reading.read([self], data, False)
         return confusion.confusion(rows, self._state.model.modelled, notes)
 
-    def threshold(self, data: Data | None = None, sensitivity: float = 0.9) -> float:
+    def threshold(
+        self, data: Data | None = None, sensitivity: float = 0.9, *, by: str | None = None
+    ) -> float:
         """The cut-off at which new patients can be expected to have this sensitivity.
 
         Args:
             data: Rows to choose it on, which must not be the test rows. By default the training rows. Those
                 count by their held-out predictions, also when they are passed.
             sensitivity: The share of events whose risk should reach the cut-off.
+            by: Choose it for one prediction for each value of this column, as ``predict(by=)`` gives.
         """
         cut_offs.check(self._state.model.family, "sensitivity", sensitivity)
-        return cut_offs.choose(self, data, sensitivity)
+        return cut_offs.choose(self, data, sensitivity, by)
 
     def recalibrate(
         self,

@@ -33,7 +33,10 @@ def for_saving(family: Family, threshold: float) -> float:
     return float(Context(_SAVED_DIGITS, ROUND_FLOOR).create_decimal(str(float(threshold))))
 
 
-def choose(fit: reading.Fitted, data: Data | None, sensitivity: float) -> float:
+def choose(fit: reading.Fitted, data: Data | None, sensitivity: float, by: str | None) -> float:
+    if by is not None:
+        scored = reading.read([fit], data, by=by, hold_out=True)
+        return _cut_off(scored.rows[0], scored.rows[0], scored.groups, sensitivity)
     if data is None:
         return on_training_rows(fit._state, reading.needs_held_out(fit._training), sensitivity)
     (table,), (response,), _, groups, _ = complete([fit._state], data, None)

@@ -83,8 +83,9 @@ def read(
     by: str | None = None,
     conditional: bool = False,
     risks: Mapping[str, Array] = frozendict(),
+    hold_out: bool = False,
 ) -> Scored:
-    """Training rows among ``data`` are held out if any model has a network, which could have learnt them.
+    """Training rows among ``data`` are held out if asked, or if any model has a network.
 
     ``risks`` are further predictions, one for each row of ``data``. They follow the fits' in the result.
     """
@@ -97,7 +98,7 @@ def read(
     states = [fit._state for fit in fits]
     tables, responses, used, codes, grouped_by = complete(states, data, groups, {**levels, **risks})
     units = None if by is None else Units(by, levels[by][used].in_use())
-    hold_out = any(fit._training and fit._training.has_networks for fit in fits)
+    hold_out |= any(fit._training and fit._training.has_networks for fit in fits)
     found, most = [], 0
     for fit, table, response in zip(fits, tables, responses, strict=True):
         places = training_places(fit, table, response)

@@ -22,7 +22,7 @@ from semireg.inference.sandwich import eventful_clusters
 from semireg.model.imputation import Imputation
 from semireg.model.model import outcome_table
 from semireg.terms import TERMS, Learner
-from semireg.terms.disclosure import disclosures
+from semireg.terms.disclosure import disclosures, patients_of
 from semireg.terms.group_effects import group_levels
 from semireg.terms.linear_learner import LinearLearner
 from semireg.terms.random_effects import RandomLearner
@@ -91,10 +91,14 @@ class Problem:
     def disclosures(self) -> tuple[str, ...]:
         """What a saved model would reveal of single patients."""
         table, found = self.sample.table, []
+        patients = patients_of(self.split_groups, table)
         for factors in (factors for learner in self.learners for factors in learner.products):
             # An imputed value is no further patient behind a level.
             gaps = [table.gaps[name] for factor in factors for name in factor.columns if name in table.gaps]
-            found += disclosures(factors, table.take(~np.any(gaps, axis=0)) if gaps else table)
+            rows = ~np.any(gaps, axis=0) if gaps else slice(None)
+            found += disclosures(
+                factors, table.take(rows) if gaps else table, None if patients is None else patients[rows]
+            )
         return tuple(dict.fromkeys(found))
 
     @property

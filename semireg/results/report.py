@@ -9,9 +9,10 @@ from typing import Any, Self
 import pandas as pd
 
 _WIDTH = 88
+_MOST_COLUMNS = 20  # up to this many are wrapped, since a terminal's default would hide the intervals
 _FEW_COLUMNS = 4  # which are all shown, however long the outcome's name
 # pandas would otherwise cut a unit short, or move it away from its numbers.
-_WHOLE_CELLS: dict[str, object] = {"display.max_colwidth": None}
+_WHOLE_CELLS: dict[str, object] = {"display.max_colwidth": None, "display.max_columns": _MOST_COLUMNS}
 _WHOLE_ROWS = _WHOLE_CELLS | {"display.expand_frame_repr": False, "display.max_columns": None}
 
 

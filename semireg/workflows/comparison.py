@@ -17,6 +17,7 @@ from semireg.evaluation.reading import Groups, Scored
 from semireg.fitted import Fit
 from semireg.results.coefficients import limits
 from semireg.results.report import Report
+from semireg.terms.cnn import CNN
 from semireg.workflows.validation import CrossValidation
 
 type Compared = Fit | CrossValidation | ArrayLike
@@ -121,7 +122,13 @@ def _fits(
     if risks:
         needs_binary(model.family, "a column of risks")
     scored = reading.read(
-        list(fits.values()), data, groups, jackknife=True, horizon=horizon, subgroups=subgroups, risks=risks
+        list(fits.values()),
+        data,
+        groups,
+        jackknife=len({_training_run(fit) for fit in fits.values()}) > 1 or bool(risks),
+        horizon=horizon,
+        subgroups=subgroups,
+        risks=risks,
     )
     by_name = dict(zip([*fits, *risks], scored.rows, strict=True))
     first = next(iter(models))
@@ -131,6 +138,12 @@ def _fits(
     return scored._replace(
         rows=[by_name[name] for name in models], notes=[compared, *scored.notes]
     ), model.modelled
+
+
+def _training_run(fit: Fit) -> tuple[bytes, ...]:
+    """The same for fits that share their networks, as a recalibrated model does with its original."""
+    images = (term.bare for term in fit._state.model.terms if isinstance(term.bare, CNN))
+    return tuple(image.history["training"].tobytes() for image in images)
 
 
 def _cross_validations(models: Mapping[str, Compared], has_threshold: bool) -> tuple[Scored, str]:

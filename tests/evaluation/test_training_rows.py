@@ -146,3 +146,24 @@ def test_identical_patients_tie_across_folds():
     folds = semireg.cross_validate(fit.formula, data, method="mle")
     assert roc_auc_score(data.malignant, folds.predictions) < expected - 0.02
     assert_allclose([fit.evaluate().estimate["auc"], folds.scores.estimate["auc"]], expected)
+
+
+def test_models_that_share_their_networks_get_no_allowance_for_training(network):
+    test = simulate_lesions(300, 1, size=8)
+    auc = semireg.compare({"a": network, "b": network.recalibrate(prevalence=0.2)}, test).loc["b", "auc"]
+    assert auc.difference_upper - auc.difference_lower < 0.01
+
+
+def test_a_cut_off_for_each_patient_reaches_its_sensitivity_among_patients():
+    rng = np.random.default_rng(0)
+    patient = np.arange(6000) // 3
+    y = (rng.random(2000) < 0.4)[patient]
+    data = pd.DataFrame({"patient": patient, "y": y, "x": y + rng.normal(size=6000)})
+    train, test = data[:3000], data[3000:]
+    fit = semireg.fit("y ~ x", train, "mle", groups="patient")
+    cut = fit.threshold(by="patient")
+    assert cut > fit.threshold() + 0.02
+    assert fit.threshold(train, by="patient") == pytest.approx(cut)
+    assert fit.evaluate(test, threshold=cut, by="patient").estimate["sensitivity"] == pytest.approx(
+        0.9, abs=0.04
+    )

@@ -107,3 +107,14 @@ def test_the_ranges_nest_and_follow_the_units(seed):
     assert outer[0] <= x.min() <= inner[0] <= inner[1] <= x.max() <= outer[1]
     assert outer_range(7 * x + 100) == pytest.approx(7 * np.array(outer) + 100)
     assert outer_range(np.repeat(x, 5)) == inner_range(np.repeat(x, 5)) == (x.min(), x.max())
+
+
+def test_a_level_of_one_patient_is_refused_however_many_rows_they_have(tmp_path):
+    data = DATA.assign(patient=DATA.index // 6, centre=DATA.index // 30)
+    data = data.assign(site=data.site.mask(data.patient == 0, "ear"))
+    with pytest.warns(SemiregWarning, match="fewer than 5 patients at 'ear'") as caught:
+        fit = semireg.fit("age ~ site", data, family="gaussian", groups="patient")
+    assert "discloses_patients" in [each.message.code for each in caught]
+    with pytest.raises(SemiregError, match="fewer than 5 patients"):
+        fit.save(tmp_path / "model")
+    semireg.fit("age ~ site + (1 | centre)", data, "mle", family="gaussian").save(tmp_path / "model")
