@@ -156,7 +156,7 @@ def decision(
 ) -> Axes:
     table = curves.decision(rows, groups, thresholds, alpha)
     cuts = table["threshold"].to_numpy()
-    prevalence = table["treat_all"].iloc[0] * (1 - cuts[0]) + cuts[0]
+    prevalence = table["treat_all"].iloc[0] * (1 - cuts[0]) + cuts[0]  # from the net benefit of treating all
     ax = _axes(ax, 3.6)
     span = np.array([cuts[0], cuts[-1]])
     # Treating all falls without limit, and is the only line that may leave the axes.

@@ -63,13 +63,9 @@ def curve(
         f"{key} = {value if isinstance(value, str) else format(value, '.3g')}"
         for key, value in settings.drop(columns=varying).iloc[0].items()
     ]
-    note = (
-        ""
-        if not held
-        else f" (at {', '.join(held)})"
-        if len(held) <= _MOST_NAMED
-        else " (other inputs held fixed)"
-    )
+    note = f" (at {', '.join(held)})" if held else ""
+    if len(held) > _MOST_NAMED:
+        note = " (other inputs held fixed)"
     shown = np.format_float_positional(origin, max(0, 2 - int(np.log10(np.ptp(table.index)))), trim="-")
     ax.set(xlabel=canvas.text(column + note), ylabel=f"{what} against {shown}")
     ax.set_title(canvas.outcome(state.model.modelled), loc="left", fontsize="small")

@@ -33,8 +33,8 @@ type Checker = Callable[[FitState, TrainingRows], dict[str, Test]]
 def check(state: FitState, training: TrainingRows | None) -> Report:
     if training is None:
         raise SemiregError(
-            "check() needs the training rows, which a loaded or pooled model does not hold. Call it on the "
-            "result of semireg.fit."
+            "check() needs the training rows, which a loaded, pooled or recalibrated model does not hold. "
+            "Call it on the result of semireg.fit."
         )
     found, notes = [], []
     for name in state.model.family.assumptions:

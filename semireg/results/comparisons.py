@@ -137,10 +137,9 @@ class _Units:
             self.chosen = per
         elif per is not None:
             raise SemiregError(f"per must be 'sd' or a dict such as {{'age': 10}}, not {per!r}.")
-        correction, profile = np.sqrt(state.details.nobs / (state.details.nobs - 1)), state.model.profile
         # A predictor that is only in interactions has no column of its own.
-        sds = [*zip(profile.names, profile.sds, strict=True), *zip(linear.names, linear.spread, strict=True)]
-        self.sds = {name: float(sd * correction) for name, sd in sds}
+        own = zip(linear.names, (linear.spread * _bessel(state)).tolist(), strict=True)
+        self.sds = measurement_sds(state) | dict(own)
 
     def of(self, name: str, varying: list[Coded]) -> tuple[float, list[str]]:
         """The coefficient's multiplier, and that in words."""
@@ -156,6 +155,17 @@ class _Units:
             size = f"SD of {sizes[-1]:.4g}" if unit == "sd" else f"{sizes[-1]:g}"
             words.append(f"per {size}" if label == name else f"per {size} in {label}")
         return prod(sizes), words
+
+
+def measurement_sds(state: FitState) -> dict[str, float]:
+    """The training SD of each numeric predictor that has more than two values."""
+    profile = state.model.profile
+    return dict(zip(profile.names, (profile.sds * _bessel(state)).tolist(), strict=True))
+
+
+def _bessel(state: FitState) -> float:
+    count = state.details.observations or state.details.nobs
+    return float(np.sqrt(count / (count - 1)))
 
 
 def _unit_keys(linear: Linear) -> list[str]:
@@ -177,5 +187,9 @@ def check_per(per: Per, linears: list[Linear]) -> None:
     for key, unit in per.items() if isinstance(per, Mapping) else ():
         if key not in known:
             raise SemiregError(f"per names {key!r}, which is no linear coefficient. {suggestion(key, known)}")
-        if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
-            raise SemiregError(f"per[{key!r}] must be 'sd' or a number other than zero, not {unit!r}.")
+        check_unit(key, unit)
+
+
+def check_unit(key: str, unit: object) -> None:
+    if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
+        raise SemiregError(f"per[{key!r}] must be 'sd' or a number other than zero, not {unit!r}.")

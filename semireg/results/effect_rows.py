@@ -15,7 +15,7 @@ from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.model.training_rows import TrainingRows
 from semireg.results.by_part import PART
-from semireg.results.comparisons import Per, check_per, per_of
+from semireg.results.comparisons import Comparison, Per, check_per, comparisons, per_of
 from semireg.results.joint_tests import hypotheses, joint_test
 from semireg.results.ratios import linear_effects
 from semireg.results.report import Report
@@ -49,8 +49,9 @@ def effect_rows(
     rows: list[Row] = []
     for index, (name, own) in enumerate((each or {None: state}).items()):
         counts = _counts(state, training, index)
-        effects = linear_effects(own, alpha, per_of(per, own.model.linear))
-        builder = _Rows(own, effects, training.table if training else None, counts, dict(labels or {}))
+        units, table = per_of(per, own.model.linear), training.table if training else None
+        effects, compared = linear_effects(own, alpha, units), comparisons(own, units)
+        builder = _Rows(own, effects, compared, table, counts, dict(labels or {}))
         rows += [{PART: name} | row for row in builder.all()]
     _check_labels(labels, state)
     numbers = [*counts, effect_name(state), "lower", "upper", "p_value"]
@@ -84,6 +85,7 @@ class _Rows:
 
     state: FitState
     effects: Report
+    compared: dict[str, Comparison]
     table: Table | None
     counts: dict[str, Array]
     labels: dict[str, str]
@@ -165,9 +167,9 @@ class _Rows:
 
     def _is_indicator(self, factor: Coded) -> bool:
         """Whether it is a column of 0 and 1, shown per 1."""
-        model, unit = self.state.model, self.effects.attrs["units"][factor.names[0]]
+        model, unit = self.state.model, self.compared[factor.names[0]].unit
         variables = [v for v in model.variables if v.name == factor.expression.column]
-        return any(is_indicator(model, v) for v in variables) and unit.partition(",")[0] == "per 1"
+        return any(is_indicator(model, v) for v in variables) and unit == 1
 
     def _name(self, factor: Coded) -> str:
         """A category or a basis goes by its column's name, without the code that made it."""

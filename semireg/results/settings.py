@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from semireg.data.rows import complete_rows
-from semireg.data.schema import Variable, read_columns, read_new
+from semireg.data.schema import Variable, read_new
 from semireg.data.source import Data, Source
 from semireg.data.table import Table
 from semireg.errors import SemiregError, suggestion
@@ -55,8 +55,7 @@ def population(model: Model, data: Data, at: Table, changed: Table | None = None
     table = read_new(tuple(v for v in model.variables if v.name not in absent), data)
     table = with_setting(table, replace(known, columns=absent))
     columns = list(table.columns.items())
-    if model.weighting and model.weighting.column in source.names:
-        weights = model.weighting.read(read_columns(source, {model.weighting.column: "value"}))
+    if model.weighting and (weights := model.weighting.found_in(source)) is not None:
         table, columns = replace(table, weights=weights), [*columns, (model.weighting.column, weights)]
     table = table.take(complete_rows(columns, table.size))
     if table.weights is not None:

@@ -41,6 +41,9 @@ def _about(state: FitState) -> Section:
     rows += f"; they stand for {details.observations:,} observations" if details.observations else ""
     sampled_by = model.weighting.column if model.weighting and model.weighting.sampled else None
     rows += f"; sampling weights: {sampled_by}" if sampled_by else ""
+    intervals = "robust" if sampled_by else ""
+    if details.clusters:
+        intervals = f"cluster-robust, by {details.clustered_by} ({details.clusters:,} clusters)"
     priors = details.priors
     if details.samples_scales and (
         len(state.posterior.mean) > model.layout.logs.start or any(b.learnt for b in details.blocks)
@@ -60,9 +63,7 @@ def _about(state: FitState) -> Section:
         "Method": details.title,
         "Rows": rows,
         "Events": _events(state),
-        "Intervals": f"cluster-robust, by {details.clustered_by} ({details.clusters:,} clusters)"
-        if details.clusters
-        else "robust" * bool(sampled_by),
+        "Intervals": intervals,
         "Priors": priors,
         "Converged": "yes" if details.converged else "NO",
         "Diagnostics": ", ".join(found),
