@@ -237,9 +237,9 @@ def corner_cases(seed):
             ),
             "One of 4,999 patients repeats": (one, table(rng, family, lone, 1.0)),
             "One group of 4,500 in 5,000 rows": (one, table(rng, family, giant, 1.0)),
-            "20 centres of 5,000, slopes": (
+            "20 centres of 1,000, slopes": (
                 "y ~ x + t + (x | g)",
-                table(rng, family, in_groups(20, 5000), 0.5, 0.2),
+                table(rng, family, in_groups(20, 1000), 0.5, 0.2),
             ),
         }
         yield from ((f"{name}, {family}", (*case, family)) for name, case in found.items())

@@ -120,6 +120,7 @@ def fit_flow(
     meanfield: bool = False,
     tolerance: float = TOLERANCE,
     step: Callable[[], object] = lambda: None,
+    start: Flow | None = None,
 ) -> tuple[Flow, bool]:
     """Maximise the ELBO over the fixed draws ``z``. Also returns whether it converged.
 
@@ -127,7 +128,7 @@ def fit_flow(
     that is left to gain, or that a whole round of steps has gained, is about ``tolerance`` a coordinate.
     """
     size = z.shape[1]
-    flow = Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
+    flow = start or Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
     slopes, curves = (_every_curve(table, z.T) for table in _tables(degree)[:2])
     for steps in _STEPS_BY_ROUND:
         # Each round works in the coordinates of the fit so far, where the problem is well scaled again.

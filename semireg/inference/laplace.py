@@ -96,6 +96,7 @@ def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace
             point,
             regression.layout.logs.start,
             tolerance if settled else _BETWEEN_UPDATES,
+            regression.layout.log_sds,
         )
         if settled:
             break

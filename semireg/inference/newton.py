@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
 
 from semireg.inference.likelihood import QuadraticApproximation
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
 
 TOLERANCE = 1e-13  # of the squared distance to the mode, in standard errors
 # Rounding or quadrature error can stall the search above the tolerance. It has still converged below the
@@ -16,6 +16,7 @@ _STALLED, _STUCK = 1e-7, 1e-4
 _MOST_STEPS, _MOST_HALVINGS = 200, 40
 _LARGE = 100  # rows of a matrix, past which inverting its factor is far quicker than solving
 _FAR, _LONGEST = 0.5, 2.0  # steps in a log scale
+_LEAST_RATIO = 0.05  # to which one step may shrink a variance
 _PROGRESS = 0.9  # a distance or slope must fall to this share of itself
 _VALUE_ERROR = 0.1  # how far quadrature error may lower the value in a step that flattens the slope
 
@@ -57,16 +58,27 @@ def direction(at: QuadraticApproximation, width: int) -> Array:
     return step
 
 
+def _towards_zero(steps: Array) -> Array:
+    """A falling log SD's step, as Newton's in the variance. In the log, none would go beyond a half."""
+    lengthened = np.log((1 + 2 * steps).clip(_LEAST_RATIO)) / 2
+    return np.where(steps < 0, np.minimum(steps, lengthened), steps)
+
+
 def maximise(
-    expand: Callable[[Array], QuadraticApproximation], point: Array, width: int, tolerance: float = TOLERANCE
+    expand: Callable[[Array], QuadraticApproximation],
+    point: Array,
+    width: int,
+    tolerance: float = TOLERANCE,
+    log_sds: Rows = slice(0),
 ) -> Maximum:
+    """``log_sds`` places the logs of SDs whose maximum may be near zero."""
     here, previous = expand(point), np.inf
     for _ in range(_MOST_STEPS):
         step = direction(here, width)
         distance = float(step @ here.gradient)
         if distance < tolerance or (distance < _STALLED and distance > _PROGRESS * previous):
             return Maximum(point, here, True)
-        previous = distance
+        previous, step[log_sds] = distance, _towards_zero(step[log_sds])
         for _ in range(_MOST_HALVINGS):
             with np.errstate(all="ignore"):
                 there = expand(point + step)

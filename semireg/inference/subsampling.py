@@ -13,7 +13,7 @@ import numpy as np
 from semireg.inference.laplace import Laplace
 from semireg.inference.likelihood import IndependentUnits, Likelihood, QuadraticApproximation, RowLikelihood
 from semireg.inference.sampling import covariance_root
-from semireg.util.arrays import Array, Device
+from semireg.util.arrays import Array, Device, chunks
 
 ERROR = 0.02  # the sampling SD allowed in the log-likelihood at a typical draw
 FEWEST = 256
@@ -82,12 +82,14 @@ def subsample(laplace: Laplace, rng: np.random.Generator) -> SubsampledLikelihoo
     return SubsampledLikelihood(sample, mode, QuadraticApproximation(*rest), laplace.fit.information)
 
 
-def remainders(unit_values: Callable[[Array], Array], moves: Array) -> Array:
+def remainders(unit_values: Callable[[Array], Array], moves: Array, at_once: int = 1) -> Array:
     """The size of each unit's cubic term, by third differences along a few typical ``moves``."""
     squares = 0.0
-    for move in moves:
-        values = unit_values(np.outer([1, -1, 0.5, -0.5], move))
-        squares = squares + (values @ np.array([1, -1, -2, 2]) / 1.5) ** 2
+    for part in chunks(len(moves), at_once):
+        values = unit_values(np.kron(moves[part], [[1], [-1], [0.5], [-0.5]]))
+        squares = squares + ((values.reshape(len(values), -1, 4) @ np.array([1, -1, -2, 2]) / 1.5) ** 2).sum(
+            1
+        )
     size = np.sqrt(squares / len(moves))
     return size + _EVEN_SHARE * size.mean() + 1e-300
 

@@ -7,20 +7,26 @@ are strong and the non-centred form where they are weak. The Stan program uses t
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace
 from semireg.inference.multilevel.funnel import Bend, Funnel
-from semireg.inference.multilevel.stand_in import StandIn
 from semireg.inference.priors import half_t, scale_prior, weight_prior, weight_prior_constant
 from semireg.inference.sampling import covariance_root
-from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.util.arrays import Array
 
 _PRECISION_A_WEIGHT = 1.5  # roughly what each effective parameter adds to the precision of its log SD
+
+
+class ManyDraws(Protocol):
+    """A log-likelihood, or a stand-in for one, with the shapes of ``Likelihood``."""
+
+    def evaluate(self, theta: Array) -> tuple[Array, Array]: ...
+
+    def values(self, theta: Array) -> Array: ...
 
 
 class _Unpacked(NamedTuple):
@@ -135,9 +141,7 @@ def coordinates(laplace: Laplace, meanfield: bool = False) -> Coordinates:
 class Target:
     """The log joint density of data and parameters, as a function of ``Coordinates``."""
 
-    def __init__(
-        self, laplace: Laplace, likelihood: SubsampledLikelihood | StandIn, space: Coordinates
-    ) -> None:
+    def __init__(self, laplace: Laplace, likelihood: ManyDraws, space: Coordinates) -> None:
         regression = self.regression = laplace.regression
         self.likelihood, self.space, self.layout = likelihood, space, regression.layout
         fixed = np.array([np.inf if block.learnt else block.scale for block in regression.blocks])

@@ -22,7 +22,7 @@ from semireg.inference.importance import (
 )
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, Method, Run, Solution
-from semireg.inference.multilevel.stand_in import StandIn, stand_in
+from semireg.inference.multilevel.stand_in import Quadratic, StandIn, stand_in
 from semireg.inference.posterior import DRAWS, IndependentComponents, Posterior
 from semireg.inference.sampling import normal_draws, power_of_two, stratified_draws
 from semireg.inference.subsampling import SubsampledLikelihood, subsample
@@ -143,12 +143,24 @@ class _Problem:
     def is_large(self) -> bool:
         return self.target.space.size > MANY_PARAMETERS
 
+    @property
+    def _has_many_groups(self) -> bool:
+        """Then no funnel forms. Learnt blocks would make the first of two searches as slow as the second."""
+        space = self.target.space
+        return bool(self.laplace.regression.groupings) and not (len(space.funnel.centre) or len(space.log_sd))
+
     def fit(self, degree: int) -> _Fitted:
         laplace, target, space, seed = self.laplace, self.target, self.target.space, self.run.seed
         with bar("variational fit", None, self.run.progress) as progress:
             fixed = (stratified_draws if self.is_large else normal_draws)(self.count, space.size, seed + 1)
             diagonal, tolerance = self.meanfield or self.is_large, _ROUGH if self.is_large else TOLERANCE
-            flow, converged = fit_flow(target.evaluate, fixed, degree, diagonal, tolerance, progress.update)
+            start = None
+            if self._has_many_groups:
+                rough, tolerance = Target(laplace, Quadratic.of(laplace), space), _ROUGH
+                start = fit_flow(rough.evaluate, fixed, degree, diagonal, _ROUGH / 2)[0]
+            flow, converged = fit_flow(
+                target.evaluate, fixed, degree, diagonal, tolerance, progress.update, start
+            )
         z = normal_draws(DRAWS, space.size, seed)
         posterior = _posterior(laplace, space, flow, flow.transform(z))
         log_weights = _check(target, flow, z[: _CHECKED if self.cost < _COSTLY else _CHECKED_IF_COSTLY])
@@ -172,7 +184,7 @@ class _Problem:
         """With few events or groups the posterior bends, which no linear map follows. Weighted draws do."""
         efficiency, space = found.diagnostics["importance_efficiency"], self.target.space
         if self.is_large:
-            is_affordable = self.target.likelihood.cost * space.size < _HAMILTONIAN_BUDGET
+            is_affordable = (self.cost - _COORDINATE_COST * space.size) * space.size < _HAMILTONIAN_BUDGET
             return (
                 self._moved(found, flow)
                 if is_affordable and (found.fault or efficiency < _NEAR_ENOUGH)

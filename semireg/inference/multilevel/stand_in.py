@@ -119,44 +119,78 @@ class StandIn:
         return value + sampled, by_theta + self.natural.pull_back(theta, by_shifts)
 
 
+@dataclass(frozen=True)
+class Quadratic:
+    """The expansion alone. With many groups, a flow fitted to it at no cost has little left to learn."""
+
+    natural: NaturalCoordinates
+    mode: Array
+    fit: QuadraticApproximation
+
+    @classmethod
+    def of(cls, laplace: Laplace) -> Quadratic:
+        natural = NaturalCoordinates.of(laplace)
+        return cls(natural, laplace.mode, natural.expansion(laplace.fit))
+
+    def evaluate(self, theta: Array) -> tuple[Array, Array]:
+        value, by_shifts = rest_at(self.fit, self.fit.information, self.natural.shifts(theta, self.mode))
+        return value, self.natural.pull_back(theta, by_shifts)
+
+    def values(self, theta: Array) -> Array:
+        return self.evaluate(theta)[0]
+
+
 def stand_in(laplace: Laplace, rng: np.random.Generator) -> StandIn:
-    mode, layout, likelihood = laplace.mode, laplace.layout, laplace.likelihood
-    each = laplace.effects.each
-    natural = NaturalCoordinates.of(laplace)
+    mode, logs = laplace.mode, laplace.layout.logs
     moves = rng.standard_normal((_MOVES, len(mode))) @ covariance_root(laplace.covariance).T
-    effects = laplace.effects
+    whole, fit = _on_all_groups(laplace, moves)
+    found = _sampled(whole, fit, laplace, moves[:PROBES], rng)
+    if found.patterns is None:
+        return found
+    lacking = _lacking(laplace.fit, found.evaluate, mode, laplace.precision.diagonal())
+    limit = _FARTHEST * found.natural.shifts(mode + moves, mode).std(0)
+    limit[logs] = limit[logs].clip(max=_FARTHEST_LOG)
+    return replace(found, correction=_Correction(found.natural.expansion(lacking), limit))
+
+
+def _on_all_groups(laplace: Laplace, moves: Array) -> tuple[StandIn, QuadraticApproximation]:
+    """The stand-in before any sampling, and the expansion of its grouped likelihood."""
+    likelihood, effects, natural = laplace.likelihood, laplace.effects, NaturalCoordinates.of(laplace)
     if _has_large_groups(laplace):  # Laplace's method then suits them, and frees their rows to be sampled
         likelihood = likelihood_of(laplace.regression, quadrature=False)
-        assert isinstance(likelihood, CrossedLikelihood)
-        effects = likelihood.effects(mode)
-    patterns, expansion, point, fit, first = None, None, mode, laplace.fit, effects.integrated
+        effects = likelihood.effects(laplace.mode)
+    patterns, expansion, point, fit, first = None, None, laplace.mode, laplace.fit, effects.integrated
     if isinstance(likelihood, CrossedLikelihood):
         patterns, likelihood = Patterns.learn(likelihood, effects, moves)
-        point = np.insert(mode, layout.n_weights, patterns.centre)
+        point = np.insert(point, laplace.layout.n_weights, patterns.centre)
         fit, first = likelihood.expand(point), first and likelihood.moments(point)
         expansion = patterns.expansion(likelihood, point, fit, natural)
     assert isinstance(likelihood, GroupedLikelihood)
-    nothing = QuadraticApproximation(0.0, np.zeros(len(point)), np.zeros_like(fit.information))
-    is_steady = _is_steady(each[0], laplace, moves) if first else np.zeros(likelihood.size, bool)
-    whole = replace(likelihood, guide=first and Guide(first, is_steady), partitions={})
-    found = StandIn(whole, natural, mode, point, nothing, nothing.information, patterns, expansion)
+    guide = first and Guide(first, _is_steady(effects.each[0], laplace, moves))
+    whole, zeros = replace(likelihood, guide=guide, partitions={}), np.zeros_like(fit.information)
+    nothing = QuadraticApproximation(0.0, zeros[0], zeros)
+    return StandIn(whole, natural, laplace.mode, point, nothing, zeros, patterns, expansion), fit
 
-    chosen = _choose(found, moves[:PROBES], _FEWEST_GROUPS if first else FEWEST, rng)
-    if chosen or is_steady.any():
-        units, factors = chosen or (np.arange(whole.size), np.ones(whole.size))
-        order = np.argsort(is_steady[units], kind="stable")
-        sample = whole.take(units[order], factors[order])
-        rest = _lacking(
-            fit, sample.evaluate, point, fit.information.diagonal().clip(1 / laplace.covariance.max())
-        )
-        information = natural.expansion(fit._replace(gradient=nothing.gradient)).information
-        found = replace(found, sample=sample, rest=natural.expansion(rest), information=information)
-    if patterns is None:
-        return found
-    lacking = natural.expansion(_lacking(laplace.fit, found.evaluate, mode, laplace.precision.diagonal()))
-    limit = _FARTHEST * natural.shifts(mode + moves, mode).std(0)
-    limit[layout.logs] = limit[layout.logs].clip(max=_FARTHEST_LOG)
-    return replace(found, correction=_Correction(lacking, limit))
+
+def _sampled(
+    exact: StandIn, fit: QuadraticApproximation, laplace: Laplace, moves: Array, rng: np.random.Generator
+) -> StandIn:
+    """With a sample of the groups where that pays, and with what it and any fixed nodes lack of ``fit``."""
+    whole, natural = exact.sample, exact.natural
+    is_steady = whole.guide.is_steady if whole.guide else np.zeros(whole.size, bool)
+    chosen = _choose(exact, moves, _FEWEST_GROUPS if whole.guide else FEWEST, rng)
+    if not (chosen or is_steady.any()):
+        return exact
+    units, factors = chosen or (np.arange(whole.size), np.ones(whole.size))
+    order = np.argsort(is_steady[units], kind="stable")
+    sample, precision = whole.take(units[order], factors[order]), laplace.precision.diagonal()
+    width = laplace.layout.n_weights
+    precision = np.insert(
+        precision, width, np.full(len(exact.point) - len(precision), precision[:width].max())
+    )
+    rest = natural.expansion(_lacking(fit, sample.evaluate, exact.point, precision))
+    information = natural.expansion(fit._replace(gradient=exact.rest.gradient)).information
+    return replace(exact, sample=sample, rest=rest, information=information)
 
 
 def _has_large_groups(laplace: Laplace) -> bool:
@@ -193,7 +227,7 @@ def _choose(
             / _PROBE_LENGTH**3
         )
 
-    sizes = remainders(unit_values, (ahead - behind) / (2 * _STEP))
+    sizes = remainders(unit_values, (ahead - behind) / (2 * _STEP), at_once=len(moves))
     return choose_units(sizes / _LENIENCE, fewest, rng)
 
 

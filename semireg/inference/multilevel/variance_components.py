@@ -108,7 +108,7 @@ def refit(laplace: Laplace, restricted: bool) -> Laplace:
 
     tolerance = _FOR_ERRORS if restricted and not regression.family.least_squares else _FOR_ESTIMATES
     point, (_, _, precision), converged = newton.maximise(
-        objective, laplace.mode, laplace.layout.logs.start, tolerance
+        objective, laplace.mode, laplace.layout.logs.start, tolerance, laplace.layout.log_sds
     )
     return replace(
         laplace,
