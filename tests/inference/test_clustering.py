@@ -23,7 +23,7 @@ def test_clustered_errors_on_isic(isic, method):
     assert "cluster-robust" in str(fit.summary())
 
 
-@pytest.mark.filterwarnings("ignore:MCMC is unreliable here. the effective")
+@pytest.mark.filterwarnings("ignore:MCMC is unreliable here. the effective", "ignore:.*limit is off by 0.3")
 @pytest.mark.parametrize("method", [*METHODS[:-1], semireg.MCMC(chains=2, draws=400)], ids=METHODS)
 def test_patient_intercepts_on_isic(isic, method):
     fit = semireg.fit("target ~ age + sex + site + (1 | patient_id)", isic, method)

@@ -52,9 +52,9 @@ _HAMILTONIAN_BUDGET = 2_000_000  # the cost of a draw times the parameters; abou
 CORRECTING = 32_768  # draws that are importance-resampled where the flow alone falls short
 _CORRECTING_BUDGET = 10**8
 _WIDENING = 0.4  # of those draws, over the root of the dimension, so that they reach the tails
-_MORE_DRAWS = (
-    4 * DRAWS
-)  # are kept of a long-tailed posterior, whose limits would otherwise be 0.1 SD off by chance
+# So many draws are kept of a long-tailed posterior, or of a bent one on few rows, whose limits would
+# otherwise be 0.1 SD off by chance. Each draw slows the intervals of predictions.
+_MORE_DRAWS, _FEW_ROWS = 4 * DRAWS, 500
 _SKEWED, _LONG_TAILED = 0.8, 2.0  # a skewness, and an excess kurtosis
 _LOW_EFFICIENCY, _LOW_EFFICIENCY_IF_CHEAP = 0.8, 0.92
 # Above the first efficiency no limit is far off, and above the second half the draws suffice to check it.
@@ -197,7 +197,7 @@ class _Problem:
         is_long_tailed = kurtosis(reported_values(self.laplace, found.posterior.draws)).max() > _LONG_TAILED
         affordable = power_of_two(_CORRECTING_BUDGET / self.cost) // 2
         if affordable >= CORRECTING and (efficiency < enough or np.abs(skewness).max(initial=0) > _SKEWED):
-            count = CORRECTING
+            count = CORRECTING * (2 if efficiency < _NEAR_ENOUGH and self.cost < _CHEAP else 1)
         elif affordable >= DRAWS and (is_long_tailed or error > _WORTH_CORRECTING):
             count = min(affordable, _MORE_DRAWS if is_long_tailed or efficiency < enough else 2 * DRAWS)
         else:
@@ -207,7 +207,10 @@ class _Problem:
         weights = truncated_weights(log_weights)
         if effective_size(weights) < _ENOUGH_TO_RESAMPLE:
             return found
-        picked = resample(weights, min(_MORE_DRAWS, count) if is_long_tailed else DRAWS, self.run.seed)
+        is_hard = is_long_tailed or (
+            efficiency < _LOW_EFFICIENCY and len(self.laplace.regression.design) < _FEW_ROWS
+        )
+        picked = resample(weights, min(_MORE_DRAWS, count) if is_hard else DRAWS, self.run.seed)
         theta, log_sds = space.parameters(flow.transform(wider * z[picked]))
         posterior = Posterior.from_draws(theta, self.laplace.block_sds(log_sds))
         diagnostics = found.diagnostics | {"khat": pareto_k(log_weights), "resampled_from": count}
