@@ -192,9 +192,11 @@ class _Clinic:
                 "or separate their outcomes. Use more rows, or leave slope=True out."
             )
         if (slopes <= 0).any():
+            family = self.state.model.family
+            part = f" for {family.predictors[slopes.argmin()]}" if len(self.sloped) > 1 else ""
             raise SemiregError(
-                f"the calibration slope on these rows is {slopes.min():.2f}, so the model does not rank them "
-                "at all. Check how their columns are coded, or fit a new model."
+                f"the calibration slope on these rows is {slopes.min():.2f}{part}, so the model does not "
+                "rank them at all. Check how their columns are coded, or fit a new model."
             )
         return point, covariance
 
