@@ -35,7 +35,9 @@ FEWEST_GROUPS = 20
 _CONSTANT = 1e-10  # an SD that is only rounding, as that of a risk at time zero
 _LARGEST_SD = 0.5  # on the link scale; past it a mean depends on the posterior's skewness
 _ROUGHER_FOR_A_MEAN = 2  # times the largest remainder
-_STRICTER_BY_SKEWNESS = 3  # skewed scales leave the normal points a poor guide to the remainder
+# Skewed scales leave the normal points a poor guide to the remainder, above all for a middle class, in which
+# the linear predictor cancels.
+_STRICTER_BY_SKEWNESS, _STRICTER_WITH_CLASSES = 0.5, 3
 _VALUES_AT_ONCE = 2**15
 _JITTER = 1e-14  # on the variance of a linear predictor
 
@@ -107,7 +109,9 @@ class Expansion:
             centres[part], slopes[part], bends[part], rests[part] = self._split(found)
         sds = np.linalg.norm(slopes, axis=-1).clip(_CONSTANT)
         allowed = _LARGEST_REMAINDER if design.random is None else _LARGEST_WITH_SLOPES
-        allowed /= 1 + _STRICTER_BY_SKEWNESS * self._skewness
+        allowed /= (
+            1 + (_STRICTER_BY_SKEWNESS if self.columns == 1 else _STRICTER_WITH_CLASSES) * self._skewness
+        )
         remainders = np.sqrt(2 * bends**2 + rests) / (allowed * sds)
         result = np.empty((rows, 1 + len(probabilities), self.columns))
         result[:, 0] = np.where((sds < _LARGEST_SD) & (remainders < _ROUGHER_FOR_A_MEAN), means, np.nan)
