@@ -18,7 +18,7 @@ import semireg
 from semireg.inference.diagnostics import convergence
 
 SEED = 2  # the methods were tuned on seed 1
-PEER_LIMIT = 60  # seconds, after which Bambi is stopped
+PATIENCE = 21  # Bambi is stopped after so many times our seconds
 LIMITS = [0.025, 0.975]
 LONG_RUN = semireg.MCMC(draws=5000)
 
@@ -199,14 +199,15 @@ def fitting(formula, data, method="tmvi", **options):
 def compared(part, peer):
     print_row("Binary outcome", "`tmvi`", "Its SDs", "Peer", "Its SDs", "Ratio", header=True)
     for name, (formula, data) in chosen(large_cases(SEED), part):
-        (ours, fit), (theirs, sds) = fitting(formula, data), peer(formula, data)
+        ours, fit = fitting(formula, data)
+        theirs, sds = peer(formula, data, PATIENCE * ours)
         more = "" if len(sds) else "more than "
         ours_sds, sds = (", ".join(f"{sd:.3f}" for sd in own) for own in (fit.scales.filter(like="sd("), sds))
         print_row(name, seconds(ours), ours_sds, more + seconds(theirs), sds, f"{more}{theirs / ours:.1f}")
 
 
 def glmer(part):
-    def peer(formula, data):
+    def peer(formula, data, _):
         code = f"""suppressMessages(library(lme4)); t <- system.time(m <- glmer({formula}, d, binomial))
         cat(t[1] + t[2], unlist(lapply(VarCorr(m), attr, 'stddev')))"""
         elapsed, *sds = run_r(code, data)
@@ -216,7 +217,7 @@ def glmer(part):
 
 
 def bambi(part):
-    compared(part, lambda formula, data: run_peer("bambi_sds", data, formula, PEER_LIMIT))
+    compared(part, lambda formula, data, limit: run_peer("bambi_sds", data, formula, limit))
 
 
 def corner_cases(seed):

@@ -49,7 +49,7 @@ _HIERARCHICAL = tuple(_Attempt("diag_e", 300, acceptance) for acceptance in (0.9
 _HIERARCHICAL_COST = 4  # a draw's relative time
 # With many rows the posterior is so near normal that a quarter turn gives an independent draw, and NUTS would
 # go on to a half. A quarter turn takes about this many steps, times the fourth root of the dimension.
-_QUARTER_TURN, _SHORT_WARM_UP = 1.6, 60
+_QUARTER_TURN, _SHORT_WARM_UP, _SHORT_ACCEPTANCE = 1.6, 60, 0.6
 _LEAST_EFFECTIVE_SHARE = 0.25  # of the draws; with less, those short trajectories are given up
 
 
@@ -105,7 +105,7 @@ class MCMC(Method):
         )
         if is_plain and is_long:
             depth = int(np.ceil(np.log2(1 + _QUARTER_TURN * target.space.size**0.25)))
-            attempts = (_PLAIN[0]._replace(warm_up=_SHORT_WARM_UP, depth=depth), *attempts)
+            attempts = (_Attempt("unit_e", _SHORT_WARM_UP, _SHORT_ACCEPTANCE, depth), *attempts)
         # The folder holds the rows, so it must not linger.
         with scratch_folder() as folder, _quiet():
             path = folder / "data.json"
