@@ -46,6 +46,8 @@ class Formula:
         for expression, use in uses:
             if use == "group":
                 continue
+            if use == "level" and expression.column is None:  # as in strata(age > 50), where age is a number
+                use = "value"
             for name in expression.columns:
                 role = "level" if use == "value" and name in expression.categories else use
                 if (role == "image") != (roles.get(name, role) == "image"):

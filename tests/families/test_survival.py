@@ -294,3 +294,15 @@ def test_models_with_different_strata_are_compared_on_the_same_pairs():
     found = semireg.compare(fits, new).xs("concordance", level="score")
     assert found.difference.iloc[1] == 0  # both rank the patients by x
     assert found.estimate.iloc[1] == fits[" + strata(centre)"].evaluate(new).estimate["concordance"]
+
+
+@pytest.mark.parametrize("right", ["treated + strata(x > 0)", "treated + x + strata(pd.cut(x, [-9, 0, 9]))"])
+def test_strata_of_a_measurement_keep_none_of_its_values(right):
+    data = cohort(200, seed=8).assign(high=lambda rows: rows.x > 0)
+    fit = reloaded(mle(f"Surv(time, died) ~ {right}", data, missing="impute"))
+    model = fit._state.model
+    assert not any(v.levels for v in model.variables)
+    assert max(len(one.categories) for one in model.imputer.regressors) <= 2
+    plain = mle(f"Surv(time, died) ~ {right.partition('strata')[0]}strata(high)", data)
+    new = PATIENTS.assign(x=[-0.3, 0.4], high=[False, True])
+    assert_allclose(fit.predict(new, times=1), plain.predict(new, times=1))
