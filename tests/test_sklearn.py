@@ -21,11 +21,7 @@ X = DATA[["age", "sex", "size", "patient"]]
 
 
 def refused_data(estimator):
-    found = {"check_sample_weight_equivalence_on_dense_data": "it has more columns than rows"}
-    if isinstance(estimator, Regressor):
-        exact = ("check_sample_weights_shape", "check_sample_weights_not_overwritten")
-        found |= dict.fromkeys(exact, "its outcome has no noise, so there is no posterior")
-    return found
+    return {"check_sample_weight_equivalence_on_dense_data": "it has more columns than rows"}
 
 
 @pytest.mark.filterwarnings("ignore::semireg.SemiregWarning")

@@ -18,6 +18,7 @@ from semireg.util.arrays import Array, spans, summing
 _DONORS = 5
 _SWEEPS, _FEW_SWEEPS, _FEW_GAPS = 5, 2, 0.1  # between imputations; few unless two columns lack this share
 _TINY = 1e-6  # the least residual SD of a normal score
+_SMALL_RESIDUAL = 0.1  # in SDs; it is added to a residual's size before the log is taken
 _REPEATS = 10  # a column that is constant within groups, over so many repeats, describes the group
 
 
@@ -27,6 +28,9 @@ class Chain:
     The outcome is also multiplied by each column that ``interactions`` join with the one being drawn, so
     that the imputations keep the interaction (Tilling et al. 2016). A number that has a ``curved`` effect
     counts by its normal score and that score's square too, both as a predictor and when it is matched.
+
+    A column ``in_sd`` bears on the outcome's SD, which no straight line in the outcome shows. So the size of
+    the outcome's residual predicts it too, and a donor must have a similar residual.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class Chain:
         groups: Array | None,
         interactions: Sequence[Collection[str]],
         curved: Collection[str],
+        in_sd: Collection[str],
         seed: int,
     ) -> None:
         self.table, self.groups, self.rng = table, groups, np.random.default_rng([seed, 2])
@@ -55,6 +60,7 @@ class Chain:
             name: sorted({other for names in interactions if name in names for other in names} - {name})
             for name in table.gaps
         }
+        self.in_sd = in_sd
         self.log_odds: dict[str, Array] = {}
         self.by_group = {name for name in table.gaps if self._describes_groups(name)}
         shared = [np.ones((table.size, 1)), self.outcome, _standardised(readings)]
@@ -114,18 +120,34 @@ class Chain:
         ]
         others = self.columns[:, : place.start], self.columns[:, place.stop :]
         x = np.hstack([self.fixed[name], *others, *products])
+        residual = np.empty((len(x), 0))
+        if name in self.in_sd:
+            residual = self._residual(np.hstack([np.ones((len(x), 1)), *others]))
+            x = np.hstack([x, residual, _standardised(np.hstack([np.abs(residual), residual**2]))])
         if self.groups is not None and name in self.by_group:
             sizes = np.bincount(self.groups)
             own = np.full(len(sizes), np.nan)
             own[self.groups[~gap]] = y[~gap]
             means, lacking = summing(self.groups, len(sizes)) @ x / sizes[:, None], np.isnan(own)
-            own[lacking] = self._draws(name, means, own, lacking, np.ones(len(sizes)))
+            own[lacking] = self._draws(name, means, own, lacking, np.ones(len(sizes)), means[:, :0])
             y[gap] = own[self.groups[gap]]
         else:
-            y[gap] = self._draws(name, x, y, gap, self.weights)
+            y[gap] = self._draws(name, x, y, gap, self.weights, residual)
         self.columns[gap, place] = self._columns(name, y[gap])
 
-    def _draws(self, name: str, x: Array, y: Array, gap: Array, weights: Array) -> Array:
+    def _residual(self, others: Array) -> Array:
+        """What the ``others`` leave of the outcome, over the SD that they predict for it: (rows, 1)."""
+        root = np.sqrt(self.weights)[:, None]
+
+        def predicted(values: Array) -> Array:
+            return others @ np.linalg.lstsq(others * root, values * root)[0]
+
+        residual = self.outcome[:, :1] - predicted(self.outcome[:, :1])
+        log_sizes = np.log(np.abs(residual) + _SMALL_RESIDUAL * max(residual.std(), _TINY))
+        return _standardised(residual / np.exp(predicted(log_sizes)))
+
+    def _draws(self, name: str, x: Array, y: Array, gap: Array, weights: Array, alike: Array) -> Array:
+        """A donor is near in its prediction, and in the columns ``alike``."""
         regressor, rng, known = self.regressors[name], self.rng, ~gap
         new, x, y, weights = x[gap], x[known], y[known], weights[known]
         if regressor.common:
@@ -142,9 +164,11 @@ class Chain:
         squares = weights @ (targets - fitted) ** 2
         sds = np.sqrt(squares / rng.chisquare(max(weights.sum() - x.shape[1], 2)))
         wanted = new @ (estimate + sds * self._noise(precision, len(sds)))
-        if len(sds) == 1:
+        if len(sds) == 1 and not alike.size:
             return y[self._donors(fitted[:, 0], wanted[:, 0], weights)]
-        return y[self._donors_in_plane(fitted / sds.clip(_TINY), wanted / sds.clip(_TINY), weights)]
+        fitted, wanted = fitted / sds.clip(_TINY), wanted / sds.clip(_TINY)
+        fitted, wanted = np.hstack([fitted, alike[known]]), np.hstack([wanted, alike[gap]])
+        return y[self._nearest_donors(fitted, wanted, weights)]
 
     def _noise(self, precision: Array, count: int) -> Array:
         return np.linalg.solve(
@@ -165,8 +189,8 @@ class Chain:
         low, high = ((low + high) / 2 - reach).clip(0), ((low + high) / 2 + reach).clip(max=mass[-1])
         return order[np.searchsorted(mass[1:-1], low + (high - low) * self.rng.random(len(wanted)))]
 
-    def _donors_in_plane(self, fitted: Array, wanted: Array, weights: Array) -> Array:
-        """As ``_donors``, for two predictions a row."""
+    def _nearest_donors(self, fitted: Array, wanted: Array, weights: Array) -> Array:
+        """As ``_donors``, for several coordinates a row."""
         points, kind = np.unique(fitted.round(10), axis=0, return_inverse=True)
         order, own = np.argsort(kind), self.rng.gamma(weights)
         near = KDTree(points).query(wanted, range(1, min(_DONORS, len(points)) + 1))[1]

@@ -10,7 +10,7 @@ from semireg.data.source import Source
 from semireg.data.table import Levels, Table, Values, is_missing, which_rows
 from semireg.data.weights import Weighting, copies
 from semireg.errors import SemiregError, listing
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
 from semireg.util.notices import Notice
 
 DROPPED_ROWS = "dropped_rows"
@@ -20,13 +20,27 @@ FEW_GROUPS = 20  # with fewer, robust and bootstrap intervals are rough
 
 @dataclass(frozen=True)
 class Sample:
-    """The rows used, and the counts by column of missing values that were dropped or imputed."""
+    """The rows used, and the counts by column of missing values that were dropped or imputed.
+
+    A weighted row with a gap is in ``table`` once for each observation. ``first`` then has the place of each
+    of the caller's rows.
+    """
 
     table: Table
     variables: tuple[Variable, ...]
     total: int
     dropped: dict[str, int]
     imputed: dict[str, int]
+    first: Rows
+
+    @property
+    def used(self) -> int:
+        """How many of the caller's rows."""
+        return len(self.table.index[self.first])
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        return (dropped_rows(self.used, self.total, self.dropped),) if self.dropped else ()
 
 
 def choose_rows(
@@ -57,9 +71,9 @@ def choose_rows(
         reason = f" Missing values: {counts(dropped)}." if dropped else ""
         raise SemiregError(f"too few rows to fit: {table.size} of {total} are complete.{reason}")
     table = weighting.applied_to(table) if weighting else table
-    if table.counts is not None and fillable:
-        size, table = table.size, _with_gaps_apart(table, table.counts)
-        total += table.size - size
+    first: Rows = slice(None)
+    if table.counts is not None and fillable and not table.complete().all():
+        table, first = _with_gaps_apart(table, table.counts)
     columns = {name: v.in_use() if isinstance(v, Levels) else v for name, v in table.columns.items()}
     imputed = {name: count for name in fillable if (count := int(is_missing(columns[name]).sum()))}
     if empty := [repr(name) for name, count in imputed.items() if count == table.size]:
@@ -70,14 +84,18 @@ def choose_rows(
     )
     gaps = {name: is_missing(columns[name]) for name in imputed}
     columns |= {v.name: v.filled(columns[v.name]) for v in variables if v.name in imputed}
-    return Sample(replace(table, columns=columns, gaps=gaps), variables, total, dropped, imputed)
+    return Sample(replace(table, columns=columns, gaps=gaps), variables, total, dropped, imputed, first)
 
 
-def _with_gaps_apart(table: Table, weights: Array) -> Table:
-    """With a row for each observation that lacks a value, since each is imputed on its own."""
+def _with_gaps_apart(table: Table, weights: Array) -> tuple[Table, Array]:
+    """With a row for each observation that lacks a value, since each is imputed on its own.
+
+    Also returns where each original row begins.
+    """
     complete = table.complete()
-    rows = copies(np.where(complete, 1, weights)) if not complete.all() else slice(None)
-    return replace(table.take(rows), weights=np.where(complete, weights, 1.0)[rows])
+    rows = copies(np.where(complete, 1, weights))
+    apart = replace(table.take(rows), weights=np.where(complete, weights, 1.0)[rows])
+    return apart, np.searchsorted(rows, np.arange(table.size))
 
 
 def counts(by_column: dict[str, int]) -> str:

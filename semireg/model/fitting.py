@@ -1,5 +1,6 @@
 """The path from a checked problem to a fitted model."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache
@@ -8,15 +9,17 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from semireg.data.digests import joined_groups
+from semireg.data.table import Table
 from semireg.errors import SemiregError, listing
 from semireg.inference.adaptive_prior import adapt_prior
 from semireg.inference.dependence import allow_for_dependence
 from semireg.inference.design_effect import tuned
-from semireg.inference.laplace import Laplace, approximate
+from semireg.inference.laplace import Laplace, approximate, row_information
 from semireg.inference.methods.base import DefaultPrior, Method, Run, Solution
+from semireg.inference.methods.modal import EvidenceARD
 from semireg.inference.methods.solving import solve
-from semireg.inference.multilevel.effect_draws import effect_draws
-from semireg.inference.pooling import pooled_solution
+from semireg.inference.multilevel.effect_draws import EffectDraws, effect_draws
+from semireg.inference.pooling import pooled_effects, pooled_solution
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Regression
 from semireg.inference.separation import runaway_direction
@@ -32,11 +35,15 @@ from semireg.terms.base import FitContext, Learner, Stage
 from semireg.terms.group_effects import GroupEffects
 from semireg.terms.linear import Linear
 from semireg.terms.linear_prior import describe_priors, linear_columns
-from semireg.terms.random_effects import RandomLearner
 from semireg.util.arrays import spans
 from semireg.util.notices import Notice
 
 _WIDE = 300  # columns; products of fewer are too small to hand to threads
+_NO_NOISE = "the model fits the outcome exactly, with no noise"
+_NO_NOISE_ADVICE = (
+    "Look for a predictor that the outcome was computed from, or an outcome that is constant within groups."
+)
+_ROUNDING = 1e-14  # a residual SD below this share of the fitted values is rounding error
 _SEPARATING_SHARE = 0.05  # of the largest coefficient in the direction of separation; smaller are not named
 
 
@@ -57,35 +64,28 @@ def fit_model(
         if method.default_prior is DefaultPrior.WEAK and problem.family.adapts_prior:
             laplace = adapt_prior(laplace, linear_columns(each, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
-    working = None if problem.random.terms else problem.clusters
     if later := [one for one in problem.learners if one.stage > Stage.LINEAR]:
         # Smooths and networks learn beside real or working random effects, so as not to take their part.
         largest = () if problem.family.multi_predictor else problem.random.groupings(sample.table)[:1]
         grouped = replace(context.regression, groupings=largest)
         context = _learn(later, replace(context, regression=grouped), steps)
         with _blas_threads(context.regression):
-            laplace = tuned(context.regression, working, method.samples_scales)
+            laplace = tuned(context.regression, problem.working_clusters, method.samples_scales)
     with _blas_threads(context.regression):
-        completed = sample.table
         if problem.imputation and sample.table.gaps:
-            solutions, gammas = [], []
-            for completed, regression in problem.imputation.regressions(context, imputations):
-                # The last imputation's weights are a nearer start than those that fit a constant.
-                start, groupings = laplace.mode[regression.layout.linear], problem.random.groupings(completed)
-                laplace = tuned(
-                    replace(regression, start=start, groupings=groupings), working, method.samples_scales
-                )
-                laplace = replace(laplace, regression=replace(laplace.regression, start=regression.start))
-                solutions.append(_solve(laplace, problem, method, run))
-                gammas.append(laplace.gamma)
-            solution, laplace = (
-                pooled_solution(solutions, run.seed),
-                replace(laplace, gamma=np.mean(gammas, 0)),
-            )
+            tables = problem.imputation.regressions(context, imputations)
+            solution, laplace, completed, effects = _solve_each(tables, laplace, problem, method, run)
+        elif _is_exact(laplace, method) and problem.family.least_squares and not problem.random.terms:
+            laplace, completed, effects = approximate(laplace.regression), sample.table, None
+            solution = _at_exact_fit(laplace, problem, run)
         else:
-            solution = _solve(laplace, problem, method, run)
-        posterior = solution.posterior
-        group_effects = _group_effects(problem.random, laplace, posterior, method, run)
+            solution, completed = _solve(laplace, problem, method, run), sample.table
+            effects = _effects(laplace, solution.posterior, method, run)
+    posterior, group_effects = solution.posterior, None
+    if effects:
+        labels = tuple(levels.names for levels in problem.random.levels)
+        dimensions = tuple(own.dimension for own in laplace.layout.covariances)
+        group_effects = GroupEffects.of(labels, dimensions, effects)
 
     terms, columns = zip(
         *sorted(context.learnt, key=lambda item: not isinstance(item.term.bare, Linear)), strict=True
@@ -122,7 +122,7 @@ def fit_model(
         samples_scales=method.samples_scales,
         ard=method.default_prior is DefaultPrior.ARD,
         priors=describe_priors(context.regression, each[0], prior, method.default_prior),
-        nobs=sample.table.size,
+        nobs=sample.used,
         total=sample.total,
         dropped=sample.dropped,
         imputed=sample.imputed,
@@ -166,6 +166,8 @@ def _learn(learners: list[Learner], context: FitContext, steps: list[Step]) -> F
 
 
 def _solve(laplace: Laplace, problem: Problem, method: Method, run: Run) -> Solution:
+    if _is_exact(laplace, method):
+        raise SemiregError(f"{_NO_NOISE}, so its SD has no posterior. {_NO_NOISE_ADVICE}")
     solution = allow_for_dependence(
         solve(method, laplace, run), laplace, problem.clusters, problem.sample.table.sampled
     )
@@ -178,21 +180,57 @@ def _solve(laplace: Laplace, problem: Problem, method: Method, run: Run) -> Solu
     return replace(solution, notices=notices)
 
 
+def _solve_each(
+    tables: Iterable[tuple[Table, Regression]], laplace: Laplace, problem: Problem, method: Method, run: Run
+) -> tuple[Solution, Laplace, Table, EffectDraws | None]:
+    """The solution pooled over completed tables; the last one's fit, and that table; the pooled effects."""
+    solutions, gammas, effect_means = [], [], []
+    for table, regression in tables:
+        # The last imputation's weights are a nearer start than those that fit a constant.
+        start, groupings = laplace.mode[regression.layout.linear], problem.random.groupings(table)
+        started = replace(regression, start=start, groupings=groupings)
+        laplace = tuned(started, problem.working_clusters, method.samples_scales)
+        laplace = replace(laplace, regression=replace(laplace.regression, start=regression.start))
+        solutions.append(_solve(laplace, problem, method, run))
+        gammas.append(laplace.gamma)
+        if groupings:
+            each = laplace.likelihood.effects(solutions[-1].posterior.mean).each
+            effect_means.append(np.concatenate([own.effects.ravel() for own in each]))
+    solution = pooled_solution(solutions, run.seed)
+    if effects := _effects(laplace, solution.posterior, method, run):
+        parameters = np.array([own.posterior.mean for own in solutions])
+        effects = pooled_effects(effects, np.array(effect_means), parameters)
+    return solution, replace(laplace, gamma=np.mean(gammas, 0)), table, effects
+
+
+def _effects(laplace: Laplace, posterior: Posterior, method: Method, run: Run) -> EffectDraws | None:
+    if not laplace.regression.groupings:
+        return None
+    return effect_draws(laplace.likelihood, posterior, method.samples_scales, run.seed)
+
+
+def _is_exact(laplace: Laplace, method: Method) -> bool:
+    """Whether the outcome has no noise. Its SD then runs to zero, and has no posterior to sample."""
+    regression = laplace.regression
+    if not (method.samples_scales and regression.family.link.is_linear):
+        return False
+    information = np.atleast_2d(row_information(regression, laplace.mode))[0]
+    size = max(np.abs(np.atleast_2d(regression.link(laplace.mode))[0]).max(), regression.effect_scale)
+    return bool((information * (_ROUNDING * size) ** 2 > regression.response.weights).any())
+
+
+def _at_exact_fit(estimate: Laplace, problem: Problem, run: Run) -> Solution:
+    """The normal approximation at the ``estimate``, whose SD stops just above zero."""
+    solution = _solve(estimate, problem, EvidenceARD(), run)
+    notice = Notice("no_noise", f"{_NO_NOISE}, so its intervals have no width. {_NO_NOISE_ADVICE}")
+    return replace(solution, diagnostics={}, notices=(notice, *solution.notices))
+
+
 def _title(method: Method, solution: Solution) -> str:
     if solution.refitted is None:
         return method.title
     parts = "estimates and errors" if solution.refitted.regression.family.least_squares else "errors"
     return f"{method.title}; REML {parts}"
-
-
-def _group_effects(
-    random: RandomLearner, laplace: Laplace, posterior: Posterior, method: Method, run: Run
-) -> GroupEffects | None:
-    if not random.terms:
-        return None
-    found = effect_draws(laplace.likelihood, posterior, method.samples_scales, run.seed)
-    dimensions = tuple(own.dimension for own in laplace.layout.covariances)
-    return GroupEffects.of(tuple(levels.names for levels in random.levels), dimensions, found)
 
 
 def _group_average(

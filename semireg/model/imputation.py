@@ -37,7 +37,7 @@ _MOST_PARTNERS = 4  # a term that joins more columns is a network, whose interac
 class Imputation:
     """``outcome`` is the response as columns that predict a gap, and ``groups`` code the finest grouping.
 
-    ``curved`` are the numbers whose effect is not a straight line.
+    ``curved`` are the numbers whose effect is not a straight line, and ``in_sd`` the columns of ``sigma=``.
     """
 
     sample: Sample
@@ -45,6 +45,7 @@ class Imputation:
     outcome: Array
     groups: Array | None
     curved: frozenset[str]
+    in_sd: frozenset[str]
 
     @classmethod
     def of(
@@ -70,14 +71,14 @@ class Imputation:
         groupings = [group_levels(table, (name,)).codes for name in [*formula.grouping(), groups] if name]
         finest = max(groupings, key=np.max, default=None)
         curved = _in_functions(formula) & {one.name for one in regressors if not one.common}
-        return cls(sample, regressors, _outcome_columns(family, response), finest, curved)
+        in_sd = frozenset(name for part in formula.others.values() for name in part.roles())
+        return cls(sample, regressors, _outcome_columns(family, response), finest, curved, in_sd)
 
     def _chain(self, readings: Array, terms: Sequence[Term], seed: int) -> Chain:
         joined = [names for term in terms if not term.image_columns for names in term.bare.interactions]
         joined = [names for names in joined if len(names) <= _MOST_PARTNERS]
-        return Chain(
-            self.sample.table, self.regressors, self.outcome, readings, self.groups, joined, self.curved, seed
-        )
+        table, shapes = self.sample.table, (joined, self.curved, self.in_sd)
+        return Chain(table, self.regressors, self.outcome, readings, self.groups, *shapes, seed)
 
     def for_learning(self) -> Table:
         """The table on which terms learn. No extreme is repeated in it, since a term may keep those."""

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from semireg.data.rows import FEW_GROUPS, Sample, check_groups, choose_rows, dropped_rows
+from semireg.data.rows import FEW_GROUPS, Sample, check_groups, choose_rows
 from semireg.data.source import Source
 from semireg.data.table import Levels, Table
 from semireg.data.weights import Weighting
@@ -14,6 +14,7 @@ from semireg.families import Family
 from semireg.families.base import Choices
 from semireg.families.choice import choose_family
 from semireg.families.response import Response
+from semireg.families.survival import TimeToEvent
 from semireg.formula.expression import Expression
 from semireg.formula.outcome import Compound
 from semireg.formula.parser import Formula
@@ -84,6 +85,11 @@ class Problem:
         return self.random.for_splits() if self.clusters is None else self.clusters
 
     @property
+    def working_clusters(self) -> Array | None:
+        """Those under which penalties are tuned, unless real random effects do that job."""
+        return None if self.random.terms else self.clusters
+
+    @property
     def cluster_count(self) -> int:
         return 0 if self.clusters is None else int(self.clusters.max() + 1)
 
@@ -103,9 +109,7 @@ class Problem:
 
     @property
     def notices(self) -> tuple[Notice, ...]:
-        sample, found = self.sample, list(self.random.left_out)
-        if sample.dropped:
-            found.append(dropped_rows(sample.table.size, sample.total, sample.dropped))
+        found = [*self.random.left_out, *self.sample.notices]
         if 0 < self.cluster_count < FEW_GROUPS:
             text = (
                 f"cluster-robust intervals from only {self.cluster_count} groups are rough. "
@@ -139,7 +143,7 @@ def read_sample(formula: Formula, source: Source, reading: Reading) -> Sample:
 def read_problem(formula: Formula, source: Source, reading: Reading) -> Problem:
     kind, sample = reading.kind(formula), read_sample(formula, source, reading)
     table, outcome = sample.table, formula.outcome.freeze(sample.table)
-    strata = Strata.of(formula, table) if kind.outcome_function == "Surv" else None
+    strata = Strata.of(formula, table) if issubclass(kind, TimeToEvent) else None
     observed = outcome_table(outcome, table, strata.levels(table) if strata else None)
     for label, values in observed.columns.items():
         if not isinstance(values, Levels) and values.ndim > 1:

@@ -35,7 +35,8 @@ class TableProfile(Record, tag="table_profile"):
         # The rarer value of a two-valued column is not unusual, however rare.
         names = tuple(n for n in numeric if ((x := sample.raw(n)) != x.min()).sum() > (x == x.max()).sum())
         values = _matrix(sample, names)
-        count, means, sds = len(values), values.mean(0), values.std(0)
+        count, means = len(values), values.mean(0)
+        sds = np.sqrt(sample.average((values - sample.average(values)) ** 2))  # weighted, for per="sd"
         values = (values - means) / sds
         if len(names) >= min(count, MAX_COLUMNS):  # too many for their correlations to be learnt
             whitening, held_out = np.ones(len(names)), (values**2).sum(1) * (1 + _OVERFIT / count)

@@ -17,7 +17,7 @@ from semireg.model.cross_fitting import CrossFitting, Network
 from semireg.model.model import Design
 from semireg.model.problem import Problem
 from semireg.terms.base import FitContext, Learner, Stage
-from semireg.util.arrays import Array
+from semireg.util.arrays import Array, Rows
 
 
 class Step(NamedTuple):
@@ -46,6 +46,7 @@ class TrainingRows:
     cross_fitting: CrossFitting
     table: Table
     groupings: dict[str, Levels]  # the columns of groups= and of random effects
+    first: Rows  # as in ``Sample``
 
     @classmethod
     def of(cls, problem: Problem, steps: Sequence[Step], laplace: Laplace, design: Design) -> TrainingRows:
@@ -86,6 +87,7 @@ class TrainingRows:
             cross_fitting,
             own,
             groupings,
+            problem.sample.first,
         )
 
     @property

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
-from numbers import Real
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ from semireg.inference.posterior import Posterior, quantiles
 from semireg.model.model import Design, Model
 from semireg.model.state import FitState
 from semireg.results import coefficients
-from semireg.results.comparisons import Per
+from semireg.results.comparisons import Per, check_unit, measurement_sds
 from semireg.results.prediction import batches
 from semireg.results.report import Report
 from semireg.results.settings import Setting, is_indicator, population, read_setting
@@ -119,7 +118,7 @@ def marginal_effects(state: FitState, data: Data, alpha: float, per: Per, at: Se
     model, probabilities = state.model, coefficients.limits(alpha)
     table = population(model, data, read_setting(model, at, "at="))
     strata = model.strata.inputs if model.strata else ()  # each has its own baseline, and no effect
-    units = _units(model, per)
+    units = _units(state, per)
     changes = [
         change
         for variable in model.variables
@@ -153,7 +152,8 @@ def _effects(state: FitState, table: Table, changes: list[_Change]) -> list[Effe
         partial(_designs, model, one) for one in compress(changes, np.logical_not(plain))
     ]
     count = len(designs)
-    designs += [partial(_unit_shift, state, k) for k in range(len(model.membership) * any(plain))]
+    if any(plain):
+        designs += [partial(_unit_shift, state, k) for k in range(len(model.membership))]
     found = averaged(state, table, designs)
     others, shifts = iter(found[:count]), found[count:]
     deviations = [own.draws(state.posterior) - own.at_mean[:, None] for own in shifts]
@@ -240,17 +240,16 @@ def effect_table(state: FitState, effect: Effect, probabilities: list[float]) ->
     return block
 
 
-def _units(model: Model, per: Per) -> dict[str, float]:
+def _units(state: FitState, per: Per) -> dict[str, float]:
     """``per=``, checked. A column with two values has no other unit."""
-    sds = dict(zip(model.profile.names, model.profile.sds, strict=True))
+    sds = measurement_sds(state)
     chosen = dict.fromkeys(sds, per) if isinstance(per, str) and per == "sd" else per or {}
     if not isinstance(chosen, Mapping):
         raise SemiregError(f"per must be 'sd' or a dict such as {{'age': 10}}, not {per!r}.")
     for name, unit in chosen.items():
         if name not in sds:
             raise SemiregError(f"per names {name!r}, which is no measurement. {suggestion(name, sds)}")
-        if unit != "sd" and not (isinstance(unit, Real) and 0 < abs(float(unit)) < np.inf):
-            raise SemiregError(f"per[{name!r}] must be 'sd' or a number other than zero, not {unit!r}.")
+        check_unit(name, unit)
     return {name: float(sds[name] if unit == "sd" else unit) for name, unit in chosen.items()}
 
 

@@ -58,7 +58,7 @@ def predict(
     by: str | None = None,
 ) -> Predictions:
     family = state.model.family
-    check_choice("which", which, _WHICH + _OVER_TIME * isinstance(family, TimeToEvent))
+    check_choice("which", which, _WHICH + _OVER_TIME if isinstance(family, TimeToEvent) else _WHICH)
     if which in ("linear", "median") and times is not None:
         raise SemiregError(f"which={which!r} does not depend on time. Leave times= out.")
     if which == "median" and isinstance(family, TimeToEvent):
@@ -84,8 +84,9 @@ def predict(
     labels = _labels(state, request)
     if data is None:
         training = needs_rows(training)
-        codes = training.group_codes if conditional else None
-        return labelled(summarise(state, training.design, codes, request), labels, training.index)
+        once, codes = training.first, training.group_codes if conditional else None
+        found = summarise(state, training.design[once], None if codes is None else codes[once], request)
+        return labelled(found, labels, training.index[once])
     if conditional:  # read together, so that one value in a dict serves all the groups named beside it
         variables = state.model.variables
         names = [
@@ -112,7 +113,9 @@ def predict(
 
 def _labels(state: FitState, request: Request) -> list[Hashable]:
     family = state.model.family
-    return family.parts * family.multi_predictor if request.linear else family.prediction_labels
+    if not request.linear:
+        return family.prediction_labels
+    return family.parts if family.multi_predictor else []
 
 
 def _medians(survival: Predictions, times: Array) -> Predictions:
@@ -342,7 +345,8 @@ def _needs_effects(state: FitState) -> GroupEffects:
         raise SemiregError("a recalibrated model is for another clinic, so it knows no group's effect.")
     if state.group_effects is None:
         raise SemiregError(
-            "this model was saved without its groups' effects. Save it with save(path, groups=True)."
+            "this model was saved without its groups' effects, or came from pool(). Save it with "
+            "save(path, groups=True), or fit the incomplete table with missing='impute'."
         )
     return state.group_effects
 

@@ -5,10 +5,10 @@ weights, since draws of weights passed through the net itself would wreck its pr
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
-lazy from joblib import Parallel, delayed
 
 from semireg.data.table import Table
 from semireg.errors import SemiregError, check_count
@@ -27,6 +27,7 @@ from semireg.terms.coding import Coded, Evaluated, check_width, refuse_identifie
 from semireg.terms.linear_prior import SLOPE_SD
 from semireg.util.arrays import Array
 from semireg.util.notices import Notice
+from semireg.util.parallel import results_of
 from semireg.util.progress import bar
 from semireg.util.records import Record, has_shape, require
 
@@ -214,12 +215,12 @@ class MLPLearner(CallLearner):
             if np.ptp(column) > 0
         ]
         jobs = (
-            delayed(train)(start, values, self.inputs.sizes, hidden, (context.run.seed, i), clusters)
+            partial(train, start, values, self.inputs.sizes, hidden, (context.run.seed, i), clusters)
             for i, (start, values, hidden, clusters) in enumerate(problems)
         )
         nets = []
         with bar(self.label, len(problems), context.run.progress) as progress:
-            for net in Parallel(context.run.n_jobs, return_as="generator")(jobs):
+            for net in results_of(jobs, context.run.n_jobs):
                 nets.append(net)
                 progress.update()
         best = max(nets[:starts], key=lambda net: (net.converged, net.log_evidence))

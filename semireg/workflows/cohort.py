@@ -11,7 +11,7 @@ import pandas as pd
 
 from semireg import api
 from semireg.data.digests import joined_groups
-from semireg.data.rows import MISSING, dropped_rows
+from semireg.data.rows import MISSING
 from semireg.data.schema import read_columns, read_new
 from semireg.data.source import Source
 from semireg.data.table import Levels, Values
@@ -122,8 +122,8 @@ def read_cohort(
     whole = read_columns(source, roles | formula.roles())
     frame = pd.DataFrame({name: _settled(values) for name, values in whole.columns.items()})
     used = read_sample(formula, Source(frame), reading).table.index.to_numpy()
-    if sample.dropped:
-        dropped_rows(table.size, sample.total, sample.dropped).warn()
+    for notice in sample.notices:
+        notice.warn()
     frame = frame.iloc[used].set_axis(table.index)
     counted_by, options["weights"] = options["weights"], None
     if problem.copies is not None:

@@ -10,6 +10,7 @@ from scipy import stats
 
 import semireg
 from semireg import SemiregError
+from semireg.data.chained import Chain
 from semireg.datasets import simulate_cohort
 from semireg.storage.encoding import encode
 
@@ -151,3 +152,45 @@ def test_a_fold_never_sees_its_own_outcomes():
 def test_every_method_reports_a_pooled_fit(method):
     fit = reloaded(imputed("y ~ exposed + s(confounder, k=4)", study(6), method, imputations=2))
     assert "2 imputations pooled" in str(fit.summary()) and np.isfinite(fit.anova()["p_value"].iloc[-1])
+
+
+@pytest.mark.parametrize("column", ["x", "b"])
+def test_an_effect_on_the_sd_is_kept(column):
+    rng, rows = np.random.default_rng(7), 3000
+    whole = pd.DataFrame({"x": rng.normal(size=rows), "b": rng.integers(2, size=rows)})
+    whole["y"] = rng.normal(0.5 * whole.x + 0.5 * whole.b, np.exp(0.4 * whole.x + 0.7 * whole.b))
+    gaps = whole.assign(**{column: whole[column].mask(rng.random(rows) < 0.4)})
+    options = {"family": "gaussian", "sigma": "~ x + b"}
+    full, fit = mle("y ~ x + b", whole, **options), imputed("y ~ x + b", gaps, **options)
+    assert (abs(fit.params - full.params) < 2 * fit.bse).all()
+
+
+@pytest.mark.parametrize("random", ["(z | g)", "(1 | g) + (1 | h)"])
+def test_group_effects_follow_rubins_rules(random, monkeypatch):
+    rng, row = np.random.default_rng(0), np.arange(320)
+    data = pd.DataFrame({"x": rng.normal(size=320), "z": rng.normal(size=320), "g": row // 8, "h": row % 7})
+    effects = (
+        rng.normal(size=40)[data.g] + rng.normal(0, 0.5, 40)[data.g] * data.z + rng.normal(size=7)[data.h] / 3
+    )
+    data["y"] = 2 * data.x + effects + rng.normal(0, 0.5, 320)
+    gaps = data.assign(x=data.x.mask((data.g < 10) & (data.h > 0)))
+    tables, draw = [], Chain.tables
+    monkeypatch.setattr(Chain, "tables", lambda *given: (tables.append(one) or one for one in draw(*given)))
+    formula = f"y ~ x + z + {random}"
+    pooled = imputed(formula, gaps, family="gaussian").group_effects()
+    each = pd.concat(
+        mle(formula, data.assign(x=table.raw("x")), family="gaussian").group_effects()
+        for table in tables[-4:]
+    )
+    means, variances = (
+        values.groupby(level=[0, 1], sort=False) for values in (each["mean"], each["sd"] ** 2)
+    )
+    assert (abs(pooled["mean"] - means.mean()) < 0.1 * pooled["sd"]).all()
+    assert_allclose(pooled["sd"], np.sqrt(variances.mean() + (1 + 1 / 4) * means.var()), 0.1)
+
+
+def test_a_weighted_row_with_a_gap_is_still_one_row():
+    data = simulate_cohort(120, missing=0.1).assign(w=1 + np.arange(120) % 3)
+    fit = imputed("malignant ~ age + sex", data, weights="w")
+    assert fit.nobs == len(data) and "120 used, 0 dropped" in str(fit.summary())
+    pd.testing.assert_series_equal(fit.fittedvalues, fit.predict(data))

@@ -148,3 +148,11 @@ def test_overdispersed_trials_get_robust_intervals():
 def test_mistakes_are_named(formula, options, message):
     with pytest.raises(SemiregError, match=message):
         mle(formula, clinic().assign(minus=-1), **options)
+
+
+def test_an_sd_is_that_of_the_observations():
+    data = clinic(40).assign(w=lambda d: np.where(abs(d.age - 55) < 15, 9, 1))
+    fit, expected = mle("y ~ age + dose", data, weights="w"), mle("y ~ age + dose", repeated(data))
+    assert_allclose(fit.odds_ratios(per="sd"), expected.odds_ratios(per="sd"), 1e-6)
+    found, wanted = fit.marginal_effects(data, per="sd"), expected.marginal_effects(repeated(data), per="sd")
+    assert_allclose(found.estimate, wanted.estimate, 1e-6)

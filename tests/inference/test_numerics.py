@@ -1,6 +1,7 @@
 """Likelihoods, derivatives and diagnostics against independent computations."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -80,3 +81,25 @@ def test_convergence_figures_are_by_parameter(count):
     rhat, ess = convergence(chains)
     assert rhat[:2].max() < 1.02 < 1.1 < rhat[2]
     assert_allclose(ess[:2], 4000 * count * np.array([1, (1 - 0.8) / (1 + 0.8)]), rtol=0.25)
+
+
+def without_noise():
+    rng, group = np.random.default_rng(0), np.arange(60) % 12
+    data = pd.DataFrame({"x": rng.normal(size=60), "b": group % 2, "g": group})
+    return data.assign(y=1 + 2 * data.x - data.b, same=data.b)
+
+
+@pytest.mark.parametrize("method", ["tmvi", "gauss_vi"])
+@pytest.mark.parametrize("formula", ["y ~ x + b", "y ~ s(x) + b", "same ~ b"])
+def test_an_outcome_without_noise_gets_its_exact_fit(method, formula):
+    data = without_noise()
+    with pytest.warns(semireg.SemiregWarning, match="no noise"):
+        fit = semireg.fit(formula, data, method, family="gaussian")
+    assert fit.scales["sigma"] < 1e-6 and "no noise" in str(fit.summary())
+    assert_allclose(fit.predict(data, interval=True).sub(data[formula.split()[0]], axis=0), 0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("formula", "sigma"), [("y ~ x + b", "~ x"), ("y ~ x + (1 | g)", None)])
+def test_a_richer_model_without_noise_is_refused_by_its_cause(formula, sigma):
+    with pytest.raises(semireg.SemiregError, match="no noise"):
+        semireg.fit(formula, without_noise(), family="gaussian", sigma=sigma)
