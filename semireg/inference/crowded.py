@@ -72,7 +72,7 @@ class _Spectrum:
 
     def log_sigma(self, probabilities: Array | float) -> Array:
         """Its posterior quantiles."""
-        return np.interp(probabilities, self.mass.cumsum() - self.mass / 2, self.log_sigmas)
+        return np.asarray(np.interp(probabilities, self.mass.cumsum() - self.mass / 2, self.log_sigmas))
 
     def given(self, log_sigmas: Array) -> tuple[Array, Array]:
         """The mean and the variance of ``u``, each (values of sigma, weights)."""

@@ -122,7 +122,8 @@ def _linear_width(model: Model, variable: Variable) -> float | None:
 def _points(variable: Variable, width: float | None) -> Array:
     if width is None:
         return np.linspace(variable.low, variable.high, _POINTS)
-    return width * np.sinh(np.linspace(*np.arcsinh([variable.low / width, variable.high / width]), _POINTS))
+    low, high = np.arcsinh([variable.low / width, variable.high / width])
+    return width * np.sinh(np.linspace(low, high, _POINTS))
 
 
 def _effect(

@@ -107,7 +107,7 @@ class Expansion:
             means[part] = found.mean(-1)
             found = found if is_alike else self._at_points(design, spread, part)
             centres[part], slopes[part], bends[part], rests[part] = self._split(found)
-        sds = np.linalg.norm(slopes, axis=-1).clip(_CONSTANT)
+        sds: Array = np.linalg.norm(slopes, axis=-1).clip(_CONSTANT)
         allowed = _LARGEST_REMAINDER if design.random is None else _LARGEST_WITH_SLOPES
         allowed /= (
             1 + (_STRICTER_BY_SKEWNESS if self.columns == 1 else _STRICTER_WITH_CLASSES) * self._skewness
@@ -148,14 +148,14 @@ class Expansion:
     def _split(self, found: Array) -> tuple[Array, Array, Array, Array]:
         """On the link: the mean, the slopes by the points' coordinates, ``c`` and ``v``."""
         values, points = self.link.forward(found.swapaxes(0, 1)).reshape(-1, found.shape[2]), self._points
-        centres = values.mean(1)
+        centres: Array = values.mean(1)
         values = values - centres[:, None]
         slopes = values @ points / len(points)
         linear = slopes @ points.T
         values -= linear
         shape = linear * linear / np.einsum("ij,ij->i", slopes, slopes).clip(_CONSTANT**2)[:, None] - 1
         along, size = np.einsum("ij,ij->i", values, shape), np.einsum("ij,ij->i", shape, shape)
-        rests = (np.einsum("ij,ij->i", values, values) - along**2 / size).clip(0) / len(points)
+        rests: Array = (np.einsum("ij,ij->i", values, values) - along**2 / size).clip(0) / len(points)
         centres, bends, rests = (own.reshape(self.columns, -1).T for own in (centres, along / size, rests))
         return centres, slopes.reshape(self.columns, len(found), -1).swapaxes(0, 1), bends, rests
 

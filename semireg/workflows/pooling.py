@@ -1,7 +1,7 @@
 """``pool``: one fit from fits to tables that were imputed elsewhere."""
 
 from collections.abc import Iterable
-from dataclasses import fields, replace
+from dataclasses import fields, is_dataclass, replace
 
 import numpy as np
 from scipy.optimize import approx_fprime
@@ -69,11 +69,11 @@ def _on_weights_of(first: FitState, state: FitState) -> Posterior:
                 change = np.linalg.solve(wanted.to_user, found.to_user)
                 matrix[span, span] = np.kron(np.eye(term.width // found.width), change)
         elif isinstance(wanted, RandomEffects) and isinstance(found, RandomEffects):
-            own = next(covariances)
+            place = next(covariances)
             if is_same := _equal(*([part.products for part in t.parts] for t in (wanted, found))):
                 # The tables differ so little that this change is linear over the posterior.
-                matrix[own, own] = approx_fprime(mean[own], found.restated, _STEP, wanted)
-                shift[own] = found.restated(mean[own], wanted) - matrix[own, own] @ mean[own]
+                matrix[place, place] = approx_fprime(mean[place], found.restated, _STEP, wanted)
+                shift[place] = found.restated(mean[place], wanted) - matrix[place, place] @ mean[place]
         else:
             is_same = _equal(base, term)
         if not is_same:
@@ -87,7 +87,7 @@ def _on_weights_of(first: FitState, state: FitState) -> Posterior:
 
 
 def _equal(a: object, b: object) -> bool:
-    if isinstance(a, Record):
+    if isinstance(a, Record) and is_dataclass(a):
         return type(a) is type(b) and all(_equal(getattr(a, f.name), getattr(b, f.name)) for f in fields(a))
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
         return a.shape == b.shape and bool(np.allclose(a, b, 1e-10, 1e-12))

@@ -147,7 +147,8 @@ class CrossedLikelihood(Likelihood):
 
     def _conditional(self, point: Array, effects: Array) -> _Conditional:
         size, pattern = len(point), self._pattern
-        value, gradient, information, squares = 0.0, np.zeros(size), np.zeros((size, size)), 0.0
+        value, gradient, information = 0.0, np.zeros(size), np.zeros((size, size))
+        squares: Array | float = 0.0
         score, cross, precision = (
             np.zeros(len(effects)),
             np.zeros((len(effects), size)),
@@ -279,7 +280,8 @@ class CrossedLikelihood(Likelihood):
                 yield own
 
         first = self.inner.moments(point, each())
-        link = sparse(*map(np.hstack, zip(*links, strict=True)), (first.mean.size, len(mode.effects)))
+        values, rows, columns = map(np.hstack, zip(*links, strict=True))
+        link = sparse(values, rows, columns, (first.mean.size, len(mode.effects)))
         return Effects(first, tuple(others), link, mode.covariance, mode.volume_slope)
 
     def _adjusted(self, point: Array) -> Iterator[Derivatives]:

@@ -88,7 +88,7 @@ class GroupedLikelihood(IndependentUnits):
     def _usual_nodes(self) -> int:
         each = _EXACT_IF_NORMAL if self.family.least_squares else _USUAL_NODES
         steady = self.guide is not None and self.guide.is_steady.all()
-        return min((each - 3 * steady or each) ** self.grouping.dimension, _MOST_NODES)
+        return int(min((each - 3 * steady or each) ** self.grouping.dimension, _MOST_NODES))
 
     def _parts(self, draws: int) -> list[Part]:
         rows_each = max(2 * TILE // (min(draws, _USUAL_DRAWS) * self._usual_nodes), _FEWEST_ROWS)
@@ -232,7 +232,8 @@ class GroupedLikelihood(IndependentUnits):
         return found._replace(information=found.information[weights, weights])
 
     def _expand(self, point: Array, with_aux: bool) -> QuadraticApproximation:
-        value, gradient, information, squares = 0.0, np.zeros(len(point)), np.zeros((len(point),) * 2), 0.0
+        value, gradient, information = 0.0, np.zeros(len(point)), np.zeros((len(point),) * 2)
+        squares: Array | float = 0.0
         for own in self.derivatives(point):
             value += own.factors @ own.nodes.value[:, 0]
             gradient += own.factors @ own.group_scores

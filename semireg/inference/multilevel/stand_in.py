@@ -166,7 +166,7 @@ def _on_all_groups(laplace: Laplace, moves: Array) -> tuple[StandIn, QuadraticAp
         fit, first = likelihood.expand(point), first and likelihood.moments(point)
         expansion = patterns.expansion(likelihood, point, fit, natural)
     assert isinstance(likelihood, GroupedLikelihood)
-    guide = first and Guide(first, _is_steady(effects.each[0], laplace, moves))
+    guide = Guide(first, _is_steady(effects.each[0], laplace, moves)) if first else None
     whole, zeros = replace(likelihood, guide=guide, partitions={}), np.zeros_like(fit.information)
     nothing = QuadraticApproximation(0.0, zeros[0], zeros)
     return StandIn(whole, natural, laplace.mode, point, nothing, zeros, patterns, expansion), fit
