@@ -86,9 +86,9 @@ def test_copied_rows_add_no_certainty_anywhere(trial, method):
 
 def test_a_level_seen_in_one_cluster_keeps_its_uncertainty(trial):
     data = trial.assign(alone=trial.patient == 3)
-    plain, robust = (
-        semireg.fit("y ~ x + alone", data, "mle", family="gaussian", groups=g) for g in (None, "patient")
-    )
+    plain = semireg.fit("y ~ x + alone", data, "mle", family="gaussian")
+    with pytest.warns(semireg.SemiregWarning, match="fewer than 5 patients"):
+        robust = semireg.fit("y ~ x + alone", data, "mle", family="gaussian", groups="patient")
     assert robust.bse["alone[T.True]"] > 0.95 * plain.bse["alone[T.True]"]
 
 
