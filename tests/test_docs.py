@@ -83,7 +83,7 @@ def test_a_vignette_without_its_data_is_listed_as_not_run(tmp_path, monkeypatch)
         return source[0]
 
     for page in VIGNETTES:
-        needs_data = 'os.environ["SEMIREG_DATA"]' in read(page)
+        needs_data = bool(re.search(r"os.environ..SEMIREG_DATA", read(page)))
         assert ("(not run)" in shown(page)) == needs_data
         assert ("{code-cell}" in shown(page)) != needs_data
 

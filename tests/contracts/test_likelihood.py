@@ -78,7 +78,7 @@ def test_derivatives(name, random):
     found = likelihood.expand(point)
     assert_allclose(found.gradient, slopes(lambda x: likelihood.values(x[None])[0], point), atol=1e-3)
     exact = regression.layout.logs if random == "crossed" else slice(None)  # see ``expand_weights`` there
-    expected = -slopes(lambda x: likelihood.evaluate(x[None])[1][0], point, step=1e-3)
+    expected = -slopes(lambda x: likelihood.evaluate(x[None])[1][0], point, step=1e-3 if random else 1e-5)
     assert_allclose(found.information[exact], expected[exact], atol=5e-3, rtol=5e-3 * bool(random))
     if random != "crossed":
         assert_allclose(likelihood.unit_scores(point).sum(0), found.gradient, atol=1e-6)
