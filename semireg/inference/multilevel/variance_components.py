@@ -24,6 +24,9 @@ from semireg.util.arrays import Array
 
 # Newton's tolerances. Where REML only sets the standard errors, it needs few digits.
 _FOR_ESTIMATES, _FOR_ERRORS = 1e-10, 1e-4
+# There its gradient also leaves out how the rows' curvature moves, so the search can stall short of the
+# tolerance. This squared distance is a tenth of a standard error of the SDs.
+_NEAR_ENOUGH = 1e-2
 _ROUNDING = 1e-9  # where coefficients tell all the groups apart, this share of the information is left
 
 
@@ -106,10 +109,13 @@ def refit(laplace: Laplace, restricted: bool) -> Laplace:
         added = restricted_volume(laplace, point, *blocks)
         return QuadraticApproximation(*(a + b for a, b in zip(found, added, strict=True)))  # type: ignore[operator]
 
-    tolerance = _FOR_ERRORS if restricted and not regression.family.least_squares else _FOR_ESTIMATES
-    point, (_, _, precision), converged = newton.maximise(
+    is_approximate = restricted and not regression.family.least_squares
+    tolerance = _FOR_ERRORS if is_approximate else _FOR_ESTIMATES
+    point, (_, gradient, precision), converged = newton.maximise(
         objective, laplace.mode, laplace.layout.logs.start, tolerance, laplace.layout.log_sds
     )
+    if is_approximate and not converged:
+        converged = bool(gradient @ newton.solve(precision, gradient) < _NEAR_ENOUGH)
     return replace(
         laplace,
         mode=point,
