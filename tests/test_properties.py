@@ -134,7 +134,9 @@ def test_the_callers_data_and_state_are_untouched():
             "mlp(age, site, hidden=2)",
             "cnn(image, size=8, epochs=1)",
         ):
-            fit = semireg.fit(f"malignant ~ sex + {right}", data, missing="impute", progress=False)
+            fit = semireg.fit(
+                f"malignant ~ sex + {right}", data, missing="impute", imputations=2, progress=False
+            )
             reloaded(fit).predict(data, interval=True)
             fit.evaluate(data)
         semireg.cross_validate("malignant ~ age + sex", data, 2, n_jobs=1, progress=False)
