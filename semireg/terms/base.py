@@ -163,7 +163,8 @@ class Term(Record):
 
     def contributions(self, table: Table) -> Iterator[Columns]:
         """Those parts, each measured from its training mean."""
-        yield self.columns(table)
+        if self.contribution_labels:
+            yield self.columns(table)
 
     def relevance(self, gamma: Array, sds: Array) -> dict[str, Relevance]:
         """The inputs that have a precision of their own under ARD."""

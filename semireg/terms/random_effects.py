@@ -1,6 +1,5 @@
 """``(1 | group)`` and ``(x | group)``: intercepts and slopes that vary between groups."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -191,9 +190,6 @@ class RandomEffects(Term, tag="term.random_effects"):
     @property
     def contribution_labels(self) -> list[str]:
         return []
-
-    def contributions(self, table: Table) -> Iterator[Columns]:
-        return iter(())
 
     def describe(self, gamma: Array) -> list[Description]:
         rows = []

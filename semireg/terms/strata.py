@@ -1,6 +1,5 @@
 """``strata(centre)``: a baseline hazard for each level, or for each combination of levels."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -80,9 +79,6 @@ class Strata(Term, tag="term.strata"):
     @property
     def contribution_labels(self) -> list[str]:
         return []
-
-    def contributions(self, table: Table) -> Iterator[Columns]:
-        return iter(())
 
     def describe(self, gamma: Array) -> list[Description]:
         kind = f"{len(self.seen)} strata, each with its own baseline hazard. Rows are compared within them"
