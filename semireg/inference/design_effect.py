@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.sparse import csr_array
 
-from semireg.inference.laplace import Laplace, approximate
+from semireg.inference.laplace import Guess, Laplace, approximate
 from semireg.inference.regression import Block, Regression
 from semireg.util.arrays import Array
 
@@ -70,7 +70,9 @@ class WorkingIntercept:
         return effect if effect > _NEGLIGIBLE else 1.0
 
 
-def tuned(regression: Regression, clusters: Array | None, bayesian: bool = False) -> Laplace:
+def tuned(
+    regression: Regression, clusters: Array | None, bayesian: bool = False, guess: Guess | None = None
+) -> Laplace:
     """As ``approximate``, with the learnt SDs of smooths and networks tuned under the working intercept.
 
     A sampler would learn those SDs afresh from rows that it takes as independent, so for it they are fixed.
@@ -78,7 +80,7 @@ def tuned(regression: Regression, clusters: Array | None, bayesian: bool = False
     blocks, spans, linear = regression.blocks, regression.spans, regression.layout.n_linear
     own = [i for i, block in enumerate(blocks) if block.learnt and spans[i].start >= linear]
     if clusters is None or regression.group is not None or not own:
-        return approximate(regression, bayesian)
+        return approximate(regression, bayesian, guess)
 
     def fit_with(changed: dict[int, Block]) -> Laplace:
         new = tuple(changed.get(i, block) for i, block in enumerate(blocks))

@@ -111,11 +111,12 @@ class BlockPrior:
     def settle(self, fit: QuadraticApproximation, point: Array) -> Array:
         """Run the updates on the likelihood's quadratic expansion, which needs no pass over the rows."""
         weights, before = self.layout.weights, np.full(len(self.sds), np.inf)
+        deviation = self._deviation(point)
         for _ in range(_MOST_UPDATES):
-            _, gradient, information = self.add_to(fit, point)
-            covariance = newton.inverse(information[weights, weights])
+            covariance = newton.inverse(fit.information[weights, weights] + self._precision)
+            gradient = fit.gradient[weights] - (self.alpha * deviation) @ self._map
             gamma = self.effective_parameters(covariance)
-            self.update(point[weights] + covariance @ gradient[weights], gamma)
+            self.update(point[weights] + covariance @ gradient, gamma)
             if np.abs(gamma - before).max(initial=0) < (_SETTLED_START if self.bayesian else _SETTLED):
                 break
             before = gamma

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,8 @@ lazy from semireg.inference.crowded import approximate_crowded, is_crowded
 
 _MOST_ROUNDS = 100  # of finding the mode and then updating the prior's SDs
 # Newton's tolerances, as squared distances in standard errors. Only a point estimate is read to many digits.
-_BETWEEN_UPDATES, _FOR_A_START = 1e-3, 1e-6
+_FOR_A_START = 1e-6
+_BETWEEN_UPDATES, _BETWEEN_UPDATES_OF_A_START = 1e-3, 0.1
 # The SDs have settled once no block's number of effective parameters moves by more than this in a round.
 _SETTLED_ESTIMATE, _SETTLED_START = 1e-3, 1e-2
 # With so many rows, counted once for each predictor, the first steps are taken on a sample.
@@ -67,19 +69,30 @@ class Laplace:
         return sds
 
 
-def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace | None = None) -> Laplace:
+class Guess(NamedTuple):
+    """Parameters, and each block's SD, that are near a regression's mode."""
+
+    mode: Array
+    sds: Array
+
+
+def approximate(
+    regression: Regression, bayesian: bool = False, earlier: Laplace | Guess | None = None
+) -> Laplace:
     """Fit the regression. With ``bayesian``, find the mode that samplers and flows start from.
 
-    The search goes on from an ``earlier`` fit of the same likelihood under another prior, if there is one.
+    The search goes on from an ``earlier`` fit of the same likelihood under another prior, or from a guess.
     """
     if len(uninformed(regression)):
         return widened_laplace(approximate(informed(regression), bayesian), regression)
     if is_crowded(regression, bayesian):
         return approximate_crowded(regression, bayesian)
     prior, weights = BlockPrior(regression, bayesian), regression.layout.weights
-    likelihood = earlier.likelihood if earlier else likelihood_of(regression)
+    likelihood = earlier.likelihood if isinstance(earlier, Laplace) else likelihood_of(regression)
     point = earlier.mode if earlier else _start(regression, likelihood, prior)
-    last = (earlier.mode, earlier.fit) if earlier else None
+    last = (earlier.mode, earlier.fit) if isinstance(earlier, Laplace) else None
+    if isinstance(earlier, Guess):
+        prior.set_sds(earlier.sds)
 
     def fit_at(point: Array) -> QuadraticApproximation:
         nonlocal last
@@ -89,13 +102,14 @@ def approximate(regression: Regression, bayesian: bool = False, earlier: Laplace
 
     adapts = prior.learnt.any() or (regression.family.least_squares and not bayesian)
     tolerance = _FOR_A_START if bayesian else newton.TOLERANCE
+    rough = _BETWEEN_UPDATES_OF_A_START if bayesian and not regression.groupings else _BETWEEN_UPDATES
     before, settled = np.full(len(regression.blocks), np.inf), not adapts
     for _ in range(_MOST_ROUNDS):
         point, posterior, found = newton.maximise(
             lambda x: prior.add_to(fit_at(x), x),
             point,
             regression.layout.logs.start,
-            tolerance if settled else _BETWEEN_UPDATES,
+            tolerance if settled else rough,
             regression.layout.log_sds,
         )
         if settled:

@@ -12,6 +12,7 @@ from semireg.inference.regression import Regression
 from semireg.util.arrays import Array, Rows
 
 _FEWEST_ROWS, _PROBED_ROWS = 16, 20_000
+_GLANCED_ROWS = 2_000  # if none of so many repeats, few of the probed ones will
 _MOST_DISTINCT = 0.8  # as a share of the rows probed; with more, merging does not pay
 
 
@@ -25,6 +26,8 @@ def distinct(matrix: Array, *columns: Array) -> tuple[Array, Array] | None:
         total = matrix[rows] @ mix[len(columns) :]
         return sum((weight * column[rows] for weight, column in zip(mix, columns, strict=False)), total)
 
+    if len(matrix) > _GLANCED_ROWS and len(pd.unique(key(slice(_GLANCED_ROWS)))) == _GLANCED_ROWS:
+        return None
     probe = key(slice(_PROBED_ROWS))
     if len(pd.unique(probe)) > _MOST_DISTINCT * len(probe):
         return None

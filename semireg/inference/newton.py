@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import LinAlgError, cho_factor, cho_solve, lapack
+from scipy.linalg import lapack
 
 from semireg.inference.likelihood import QuadraticApproximation
 from semireg.util.arrays import Array, Rows
@@ -29,13 +29,15 @@ class Maximum(NamedTuple):
 
 def solve(matrix: Array, right: Array) -> Array:
     """Solve with a matrix that should be positive definite; where it is not, with its nearest such."""
-    try:
-        return cho_solve(cho_factor(matrix, check_finite=False), right, check_finite=False)
-    except LinAlgError:
-        scale = np.sqrt(np.abs(matrix.diagonal()) + 1e-300)
-        values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
-        vectors /= scale[:, None]
-        return vectors / np.maximum(np.abs(values), 1e-14) @ (vectors.T @ right)
+    if not right.size:
+        return np.zeros(right.shape)
+    _, solution, failed = lapack.dposv(matrix, right)  # cho_solve's checks take longer than a small solve
+    if not failed:
+        return solution
+    scale = np.sqrt(np.abs(matrix.diagonal()) + 1e-300)
+    values, vectors = np.linalg.eigh(matrix / np.outer(scale, scale))
+    vectors /= scale[:, None]
+    return vectors / np.maximum(np.abs(values), 1e-14) @ (vectors.T @ right)
 
 
 def inverse(matrix: Array) -> Array:

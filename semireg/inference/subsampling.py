@@ -11,13 +11,21 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from semireg.inference.laplace import Laplace
-from semireg.inference.likelihood import IndependentUnits, Likelihood, QuadraticApproximation, RowLikelihood
+from semireg.inference.likelihood import (
+    TILE,
+    IndependentUnits,
+    Likelihood,
+    QuadraticApproximation,
+    RowLikelihood,
+)
 from semireg.inference.sampling import covariance_root
 from semireg.util.arrays import Array, Device, chunks
 
 ERROR = 0.02  # the sampling SD allowed in the log-likelihood at a typical draw
 FEWEST = 256
-PROBES = 6
+PROBES, _ROW_PROBES = 6, 24
+_REACH = 2.0  # SDs of a row's link scale, over which its curvature is compared
+_TYPICAL_CUBE = 2.5 / 6  # of z**3 / 6, for a standard normal z; about what the few probes find
 _LARGEST_SHARE = 0.7  # of the units; a larger sample saves too little
 _EVEN_SHARE = 0.1  # of the mean remainder, added to each so that no unit is certain to be left out
 TRUSTED = 15.0  # standard errors beyond a typical draw
@@ -73,9 +81,13 @@ def subsample(laplace: Laplace, rng: np.random.Generator) -> SubsampledLikelihoo
     whole, mode = laplace.likelihood, laplace.mode
     if whole.size < 4 * FEWEST or not isinstance(whole, IndependentUnits):
         return SubsampledLikelihood.exact(laplace)
-    moves = rng.standard_normal((PROBES, len(mode))) @ covariance_root(laplace.covariance).T
-    chosen = choose_units(remainders(lambda shifts: whole.unit_values(mode + shifts), moves), FEWEST, rng)
-    if chosen is None:
+    root = covariance_root(laplace.covariance)
+    if isinstance(whole, RowLikelihood) and not (whole.family.multi_predictor or whole.layout.n_aux):
+        size = _row_remainders(whole, mode, rng.standard_normal((_ROW_PROBES, len(mode))) @ root.T)
+    else:
+        moves = rng.standard_normal((PROBES, len(mode))) @ root.T
+        size = remainders(lambda shifts: whole.unit_values(mode + shifts), moves)
+    if (chosen := choose_units(size, FEWEST, rng)) is None:
         return SubsampledLikelihood.exact(laplace)
     sample = whole.take(*chosen)
     rest = (total - part for total, part in zip(laplace.fit, sample.expand(mode), strict=True))  # type: ignore[operator]
@@ -90,7 +102,25 @@ def remainders(unit_values: Callable[[Array], Array], moves: Array, at_once: int
         squares = squares + ((values.reshape(len(values), -1, 4) @ np.array([1, -1, -2, 2]) / 1.5) ** 2).sum(
             1
         )
-    size = np.sqrt(squares / len(moves))
+    return _evened(np.sqrt(squares / len(moves)))
+
+
+def _row_remainders(rows: RowLikelihood, mode: Array, moves: Array) -> Array:
+    """The same in a tenth of the time, where a row depends on one number: from how its curvature changes."""
+    size = np.empty(rows.size)
+    for part in chunks(rows.size, TILE // 4):
+        x, response = rows.design[part], rows.response.column(part)
+        eta, shifts = x @ mode + rows.offset[part], x @ moves.T
+        variance = np.einsum("ij,ij->i", shifts, shifts) / len(moves)
+        below, here, above = (
+            rows.family.curvature(response, (eta + sds * np.sqrt(variance))[:, None], np.empty((0, 1)))[:, 0]
+            for sds in (-_REACH, 0, _REACH)
+        )
+        size[part] = (abs(below - here) + abs(above - here)) / (2 * _REACH) * variance
+    return _evened(_TYPICAL_CUBE * size * rows.response.weights)
+
+
+def _evened(size: Array) -> Array:
     return size + _EVEN_SHARE * size.mean() + 1e-300
 
 

@@ -82,6 +82,16 @@ class Coordinates:
         found = self.unpack(u)
         return found.theta, found.tau
 
+    def scales_density(self, scales: Array) -> tuple[Array, Array]:
+        """The log density of the scales alone and its gradient, were the blocks normal and independent."""
+        tau = self.log_sd + self.log_sd_spread * scales
+        prior, alpha = half_t(tau, self.log_sd_scale), np.exp(-2 * tau[:, self.owner])
+        variance = 1 / (self.data_precision + alpha)
+        signal = self.precision_mean**2 * variance
+        value = prior.value.sum(1) + (np.log(alpha * variance) + signal).sum(1) / 2
+        by_tau = (alpha * variance * (1 + signal) - 1) @ np.eye(len(self.log_sd))[self.owner]
+        return value, (prior.slope + by_tau) * self.log_sd_spread
+
     def unpack(self, u: Array) -> _Unpacked:
         free, shrunk, scales = np.split(u, [self.free_map.shape[1], len(self.origin)], axis=1)
         tau = self.log_sd + self.log_sd_spread * scales

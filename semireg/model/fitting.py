@@ -70,7 +70,9 @@ def fit_model(
         grouped = replace(context.regression, groupings=largest)
         context = _learn(later, replace(context, regression=grouped), steps)
         with _blas_threads(context.regression):
-            laplace = tuned(context.regression, problem.working_clusters, method.samples_scales)
+            laplace = tuned(
+                context.regression, problem.working_clusters, method.samples_scales, context.guess
+            )
     with _blas_threads(context.regression):
         if problem.imputation and sample.table.gaps:
             tables = problem.imputation.regressions(context, imputations)

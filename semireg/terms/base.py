@@ -14,6 +14,7 @@ from semireg.families import Family
 from semireg.formula.call import Call, Signature
 from semireg.formula.expression import Expression
 from semireg.formula.parser import Formula
+from semireg.inference.laplace import Guess
 from semireg.inference.methods.base import Method, Run
 from semireg.inference.regression import Block, Regression
 from semireg.terms.coding import check_width
@@ -187,6 +188,7 @@ class FitContext:
     ``regression`` holds the outcome, the family and the terms in ``learnt``, one row for each row of
     ``table``. Its leading columns are the linear terms', centred and scaled, and ``linear_inputs`` names the
     data columns behind each (none for the intercept). No split may separate rows of one ``groups`` code.
+    A term that has had to fit ``regression`` may leave a ``guess``, which shortens the final fit.
     """
 
     table: Table
@@ -197,6 +199,7 @@ class FitContext:
     prior: object  # the user's ``prior=``
     linear_inputs: tuple[frozenset[str], ...] = ()
     learnt: tuple[Learnt, ...] = ()
+    guess: Guess | None = None
 
     def take(self, rows: Array) -> FitContext:
         """For a term to learn again from some of the rows. The terms so far stay in ``regression``."""
@@ -209,7 +212,7 @@ class FitContext:
         if regression is None:
             check_width("the model", self.table.size, self.regression.width + term.width)
             regression = self.regression.extend(columns.values, columns.offset, term.blocks)
-        return replace(self, regression=regression, learnt=(*self.learnt, Learnt(term, columns)))
+        return replace(self, regression=regression, learnt=(*self.learnt, Learnt(term, columns)), guess=None)
 
 
 class Stage(IntEnum):

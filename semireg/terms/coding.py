@@ -180,5 +180,7 @@ def product_names(factors: tuple[Coded, ...]) -> list[str]:
 def product_columns(parts: list[Array], rows: int) -> Array:
     result = parts[0] if parts else np.ones((rows, 1))
     for part in parts[1:]:
-        result = (part[:, :, None] * result[:, None, :]).reshape(rows, part.shape[1] * result.shape[1])
+        # Column by column, which is many times as fast as row by row.
+        products = np.ascontiguousarray(part.T)[:, None] * np.ascontiguousarray(result.T)
+        result = products.reshape(part.shape[1] * result.shape[1], rows).T
     return result

@@ -17,7 +17,7 @@ from semireg.errors import SemiregError, check_count
 from semireg.formula.call import Call
 from semireg.formula.expression import Expression
 from semireg.inference.design_effect import tuned
-from semireg.inference.laplace import row_information
+from semireg.inference.laplace import Guess, row_information
 from semireg.inference.regression import Block
 from semireg.terms.base import TERMS, CallLearner, Columns, Description, FitContext, Term
 from semireg.terms.coding import check_width, product_columns
@@ -159,24 +159,28 @@ class SurfaceLearner(CallLearner):
             covers += "; other terms in its inputs take their linear trend"
         term = Surface(self.label, tuple(blocks), covers, arguments, splines, to_columns)
         if context.method.samples_scales:
-            term = _with_one_smoothness(term, features, context)
-        return context.add(term, Columns(features @ term.to_columns))
+            return _add_with_one_smoothness(term, features @ to_columns, context)
+        return context.add(term, Columns(features @ to_columns))
 
 
-def _with_one_smoothness(term: Surface, features: Array, context: FitContext) -> Surface:
-    """With its penalised blocks joined, in the proportions of their SDs at the posterior mode.
+def _add_with_one_smoothness(term: Surface, values: Array, context: FitContext) -> FitContext:
+    """Join the term's penalised blocks, in the proportions of their SDs at the posterior mode.
 
     The blocks overlap, so several SDs would trade off in a way that no variational fit follows.
     """
-    regression = context.regression.extend(features @ term.to_columns, 0.0, term.blocks)
+    regression = context.regression.extend(values, 0.0, term.blocks)
     planes, curved = ([block for block in term.blocks if block.learnt is kind] for kind in (False, True))
-    sds = tuned(regression, context.groups, bayesian=True).sds[-len(curved) :]
-    factors = np.repeat(sds / np.linalg.norm(sds), [block.size for block in curved])
-    return replace(
-        term,
-        blocks=(*planes, replace(curved[0], size=len(factors))),
-        to_columns=term.to_columns * np.append(np.ones(term.width - len(factors)), factors),
+    found = tuned(regression, context.groups, bayesian=True)
+    other_sds, sds = np.split(found.sds, [-len(curved)])
+    shares = np.repeat(sds / np.linalg.norm(sds), [block.size for block in curved])
+    factors = np.append(np.ones(term.width - len(shares)), shares)
+    blocks = (*planes, replace(curved[0], size=len(shares)))
+    context = context.add(
+        replace(term, blocks=blocks, to_columns=term.to_columns * factors), Columns(values * factors)
     )
+    mode = found.mode.copy()
+    mode[regression.width - term.width : regression.width] /= factors
+    return replace(context, guess=Guess(mode, np.append(other_sds, np.linalg.norm(sds))))
 
 
 def _by_product(by_function: list[Array]) -> Array:

@@ -1,5 +1,7 @@
 """Likelihoods, derivatives and diagnostics against independent computations."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,8 +12,11 @@ from scipy import stats
 
 import semireg
 from semireg.datasets import simulate_cohort
+from semireg.families.links import softplus_and_slope
 from semireg.inference.diagnostics import convergence, pareto_k
-from semireg.inference.laplace import approximate
+from semireg.inference.laplace import Guess, approximate
+from semireg.inference.multilevel.stand_in import Quadratic
+from semireg.inference.regression import Block
 from semireg.inference.subsampling import SubsampledLikelihood
 from semireg.inference.target import Target, coordinates
 
@@ -103,3 +108,26 @@ def test_an_outcome_without_noise_gets_its_exact_fit(method, formula):
 def test_a_richer_model_without_noise_is_refused_by_its_cause(formula, sigma):
     with pytest.raises(semireg.SemiregError, match="no noise"):
         semireg.fit(formula, without_noise(), family="gaussian", sigma=sigma)
+
+
+def test_softplus_keeps_its_digits_in_both_tails():
+    t = np.append(np.linspace(-60, 100, 3201), [-700, 1e6])
+    assert_allclose(softplus_and_slope(t)[0], np.logaddexp(0, t), rtol=1e-15)
+
+
+def test_the_density_of_the_scales_is_their_marginal_under_a_quadratic_likelihood():
+    blocks = Block("linear", 2, 2.0), Block("smooth", 5, 1.0, learnt=True)
+    laplace = approximate(replace(example("bernoulli"), blocks=blocks), bayesian=True)
+    space = coordinates(laplace)
+    scales = np.linspace(-2, 2, 5)[:, None] * np.ones(len(space.log_sd))
+    u = np.hstack([np.zeros((5, len(space.origin))), scales])
+    value, gradient = space.scales_density(scales)
+    assert_allclose(gradient.sum(1), (space.scales_density(scales + 1e-6)[0] - value) / 1e-6, atol=1e-4)
+    joint = Target(laplace, Quadratic.of(laplace), space).values(u)
+    assert_allclose(value - value[2], joint - joint[2], atol=0.002)
+
+
+def test_a_guess_leads_to_the_same_mode():
+    plain = approximate(regression := example("bernoulli"))
+    again = approximate(regression, earlier=Guess(plain.mode + 0.3, plain.sds))
+    assert_allclose(again.mode, plain.mode, atol=2e-3)

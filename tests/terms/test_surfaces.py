@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import semireg
 from semireg import SemiregError
+from semireg.inference.methods import variational
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"x": rng.uniform(-2, 2, 800), "z": rng.uniform(-2, 2, 800), "w": rng.normal(size=800)})
@@ -127,3 +128,16 @@ def test_each_class_has_a_surface():
 def test_mistakes_are_named(right, message):
     with pytest.raises(SemiregError, match=message):
         gaussian(right)
+
+
+def test_a_plane_on_many_rows_needs_no_weighted_draws(monkeypatch):
+    rng = np.random.default_rng(3)
+    data = pd.DataFrame(rng.normal(size=(3000, 2)), columns=["x", "z"])
+    data["y"] = 0.5 * data.x - 0.3 * data.z > rng.logistic(size=3000)
+    quick = semireg.fit("y ~ te(x, z)", data)
+    monkeypatch.setattr(variational, "_MANY_ROWS", np.inf)
+    weighted = semireg.fit("y ~ te(x, z)", data)
+    assert "resampled_from" in weighted.diagnostics.keys() - quick.diagnostics.keys()
+    found, exact = (fit.predict(data.head(20), which="linear", interval=True) for fit in (quick, weighted))
+    errors = (found - exact).abs().div((exact.upper - exact.lower) / 3.92, axis=0)
+    assert errors.mean().max() < 0.08  # the Monte Carlo errors of the two alone give 0.05

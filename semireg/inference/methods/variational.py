@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import eigvalsh
+from scipy.linalg import block_diag, eigvalsh
 from scipy.special import softmax
 
 from semireg.errors import check_count, check_flag
@@ -61,6 +61,8 @@ _LOW_EFFICIENCY, _LOW_EFFICIENCY_IF_CHEAP = 0.8, 0.92
 _EXACT_ENOUGH, _NEARLY_EXACT = 0.99, 0.97
 _ENOUGH_TO_CHECK, _ENOUGH_TO_RESAMPLE = 30, 1000  # effective draws
 _WORTH_CORRECTING, _LARGEST_ERROR = 0.07, 0.25  # of a 95% limit, in SDs
+_WORTH_CORRECTING_IF_NEARLY_EXACT = 0.15  # resampling itself would leave some limit off by 0.1
+_MANY_ROWS = 2000
 _NARROW = 0.9  # a mean-field SD, as a share of the one with correlations
 
 
@@ -149,6 +151,11 @@ class _Problem:
         space = self.target.space
         return bool(self.laplace.regression.groupings) and not (len(space.funnel.centre) or len(space.log_sd))
 
+    @property
+    def _has_many_rows(self) -> bool:
+        """Then the weights are all but normal, given the learnt SDs."""
+        return not self.laplace.regression.groupings and len(self.laplace.regression.design) >= _MANY_ROWS
+
     def fit(self, degree: int) -> _Fitted:
         laplace, target, space, seed = self.laplace, self.target, self.target.space, self.run.seed
         with bar("variational fit", None, self.run.progress) as progress:
@@ -158,6 +165,9 @@ class _Problem:
             if self._has_many_groups:
                 rough, tolerance = Target(laplace, Quadratic.of(laplace), space), _ROUGH
                 start = fit_flow(rough.evaluate, fixed, degree, diagonal, _ROUGH / 2)[0]
+            elif len(space.log_sd):
+                start = _with_scales_fitted(space, fixed, degree)
+                tolerance = _ROUGH if self._has_many_rows else tolerance
             flow, converged = fit_flow(
                 target.evaluate, fixed, degree, diagonal, tolerance, progress.update, start
             )
@@ -192,13 +202,16 @@ class _Problem:
             )
         # The log of an SD near zero is skewed whatever the data, and the flow follows that.
         free, of_groups = space.free_map.shape[1], len(self.laplace.mode[self.laplace.layout.covariance])
-        skewness = np.delete(flow.independent_components()[1], slice(free - of_groups, free))
+        skewness, worth_correcting = flow.independent_components()[1], _WORTH_CORRECTING
+        skewness[free - of_groups : free] = 0
+        if len(space.log_sd) and self._has_many_rows and efficiency > _NEARLY_EXACT:
+            skewness[len(space.origin) :], worth_correcting = 0, _WORTH_CORRECTING_IF_NEARLY_EXACT
         enough = _LOW_EFFICIENCY_IF_CHEAP if self.cost < _CHEAP else _LOW_EFFICIENCY
         is_long_tailed = kurtosis(reported_values(self.laplace, found.posterior.draws)).max() > _LONG_TAILED
         affordable = power_of_two(_CORRECTING_BUDGET / self.cost) // 2
         if affordable >= CORRECTING and (efficiency < enough or np.abs(skewness).max(initial=0) > _SKEWED):
             count = CORRECTING * (2 if efficiency < _NEAR_ENOUGH and self.cost < _CHEAP else 1)
-        elif affordable >= DRAWS and (is_long_tailed or error > _WORTH_CORRECTING):
+        elif affordable >= DRAWS and (is_long_tailed or error > worth_correcting):
             count = min(affordable, _MORE_DRAWS if is_long_tailed or efficiency < enough else 2 * DRAWS)
         else:
             return found
@@ -264,6 +277,17 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         )
         notices = (Notice("poor_approximation", text),)
     return Solution(posterior, diagnostics, converged, notices)
+
+
+def _with_scales_fitted(space: Coordinates, fixed: Array, degree: int) -> Flow:
+    """A start in which the learnt SDs have their shape. That takes the most steps, and needs no rows."""
+    first = len(space.origin)
+    scales = fit_flow(space.scales_density, fixed[:, first:], degree, True, _ROUGH)[0]
+    return Flow(
+        np.append(np.zeros(first), scales.shift),
+        block_diag(np.eye(first), scales.linear_map),
+        np.vstack([np.zeros((first, degree + 1)), scales.phi]),
+    )
 
 
 def _narrowest(posterior: Posterior, laplace: Laplace) -> float:
