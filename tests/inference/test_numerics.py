@@ -1,6 +1,7 @@
 """Likelihoods, derivatives and diagnostics against independent computations."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,8 @@ from semireg.datasets import simulate_cohort
 from semireg.families.links import softplus_and_slope
 from semireg.inference.diagnostics import convergence, pareto_k
 from semireg.inference.laplace import Guess, approximate
-from semireg.inference.multilevel.stand_in import Quadratic
 from semireg.inference.regression import Block
-from semireg.inference.subsampling import SubsampledLikelihood
+from semireg.inference.subsampling import SubsampledLikelihood, rest_at
 from semireg.inference.target import Target, coordinates
 
 
@@ -123,7 +123,9 @@ def test_the_density_of_the_scales_is_their_marginal_under_a_quadratic_likelihoo
     u = np.hstack([np.zeros((5, len(space.origin))), scales])
     value, gradient = space.scales_density(scales)
     assert_allclose(gradient.sum(1), (space.scales_density(scales + 1e-6)[0] - value) / 1e-6, atol=1e-4)
-    joint = Target(laplace, Quadratic.of(laplace), space).values(u)
+    fit = laplace.fit
+    quadratic = SimpleNamespace(values=lambda theta: rest_at(fit, fit.information, theta - laplace.mode)[0])
+    joint = Target(laplace, quadratic, space).values(u)
     assert_allclose(value - value[2], joint - joint[2], atol=0.002)
 
 
