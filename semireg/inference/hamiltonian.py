@@ -12,7 +12,8 @@ import numpy as np
 from semireg.inference.flow import LogDensity
 from semireg.util.arrays import Array
 
-CHAINS, _WARM_UP, _KEPT = 64, 24, 64  # the last two are trajectories of each chain
+CHAINS = 64
+_WARM_UP, _WARM_UP_IF_NEAR, _KEPT = 24, 8, 64  # trajectories of each chain
 _MOST_LEAPS = 40  # in a trajectory
 _ACCEPTANCE = 0.75
 _SHORTEST, _LONGEST = (
@@ -27,14 +28,17 @@ class _State(NamedTuple):
     gradient: Array
 
 
-def sample(log_density: LogDensity, start: Array, seed: int, tick: Callable[[], object]) -> Array:
-    """(chains, draws, size), from the points ``start``, (chains, size)."""
+def sample(
+    log_density: LogDensity, start: Array, seed: int, tick: Callable[[], object], is_near: bool = False
+) -> Array:
+    """(chains, draws, size), from the points ``start``, (chains, size). ``is_near`` shortens the warm-up."""
+    warm_up = _WARM_UP_IF_NEAR if is_near else _WARM_UP
     rng, size = np.random.default_rng([seed, 2]), start.shape[1]
     state, step, kept = _State(start, *log_density(start)), size**-0.25, []
-    for turn in range(_WARM_UP + _KEPT):
+    for turn in range(warm_up + _KEPT):
         leaps = int(min(np.ceil(rng.uniform(_SHORTEST, _LONGEST) / step), _MOST_LEAPS))
         state, chance = _trajectory(log_density, state, step, leaps, rng)
-        if turn < _WARM_UP:
+        if turn < warm_up:
             step *= np.exp(chance - _ACCEPTANCE)
         else:
             kept.append(state.position)

@@ -172,7 +172,10 @@ class RowLikelihood(IndependentUnits):
         for tile in self._tiles(theta):
             value += tile.weights @ tile.found.value
             for own, design, slope in zip(self.predictor_columns, tile.designs, tile.slopes, strict=True):
-                by_weights[own] += (design.T * tile.weights) @ slope
+                if design.shape[1] < len(theta):  # the rows' weights go to the smaller factor
+                    by_weights[own] += (design.T * tile.weights) @ slope
+                else:
+                    by_weights[own] += design.T @ (tile.weights[:, None] * slope)
             for place, total in enumerate(tile.found.aux_totals(tile.weights)):
                 by_aux[place] += total
         return to_numpy(value), to_numpy(gradient).T

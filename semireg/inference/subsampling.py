@@ -33,17 +33,16 @@ TRUSTED = 15.0  # standard errors beyond a typical draw
 
 @dataclass(frozen=True)
 class SubsampledLikelihood:
-    """``sample`` plus the quadratic that makes it agree with the whole at ``mode``."""
+    """``sample`` plus the quadratic that makes it agree with the whole at ``mode``, if any is needed."""
 
     sample: Likelihood
     mode: Array
-    rest: QuadraticApproximation
+    rest: QuadraticApproximation | None
     information: Array  # of the whole
 
     @classmethod
     def exact(cls, laplace: Laplace) -> SubsampledLikelihood:
-        zeros = np.zeros_like(laplace.precision)
-        return cls(laplace.likelihood, laplace.mode, QuadraticApproximation(0.0, zeros[0], zeros), zeros)
+        return cls(laplace.likelihood, laplace.mode, None, laplace.fit.information)
 
     @property
     def cost(self) -> int:
@@ -56,8 +55,8 @@ class SubsampledLikelihood:
             else self
         )
 
-    def _quadratic(self, theta: Array) -> tuple[Array, Array]:
-        return rest_at(self.rest, self.information, theta - self.mode)
+    def _quadratic(self, theta: Array) -> tuple[Array | float, Array | float]:
+        return rest_at(self.rest, self.information, theta - self.mode) if self.rest else (0.0, 0.0)
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         (value, gradient), (more, more_gradient) = self.sample.evaluate(theta), self._quadratic(theta)

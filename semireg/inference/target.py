@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from semireg.inference import newton
 from semireg.inference.laplace import Laplace
@@ -19,6 +20,7 @@ from semireg.inference.sampling import covariance_root
 from semireg.util.arrays import Array
 
 _PRECISION_A_WEIGHT = 1.5  # roughly what each effective parameter adds to the precision of its log SD
+_LARGE = 200  # weights, past which a sparse prior is quicker
 
 
 class ManyDraws(Protocol):
@@ -157,6 +159,7 @@ class Target:
         fixed = np.array([np.inf if block.learnt else block.scale for block in regression.blocks])
         root, target = weight_prior(regression, fixed)
         self.root, self.target = root[root.any(1)], target[root.any(1)]
+        self._root = csr_array(self.root) if len(self.root) > _LARGE else self.root  # it is all but diagonal
         self.constant = (
             weight_prior_constant(regression, fixed)
             + space.log_volume
@@ -169,12 +172,12 @@ class Target:
         space, layout = self.space, self.layout
         theta, tau, r, s, v, straight, bent, log_volume = space.unpack(u)
         value, by_theta = self.likelihood.evaluate(theta)
-        error = theta[:, layout.weights] @ self.root.T - self.target
+        error = theta[:, layout.weights] @ self._root.T - self.target
         by_aux, by_tau = (
             scale_prior(self.regression, theta[:, layout.scales]).slope,
             half_t(tau, space.log_sd_scale).slope,
         )
-        by_theta = by_theta + np.hstack([-error @ self.root, by_aux])
+        by_theta = by_theta + np.hstack([-error @ self._root, by_aux])
         by_theta, by_free = space.funnel.pull_back(bent, u[:, : space.free_map.shape[1]], by_theta)
         by_theta = space.bend.pull_back(straight, by_theta)
         alpha = np.exp(-2 * tau[:, space.owner])
@@ -197,7 +200,7 @@ class Target:
         return self.likelihood.values(theta) + log_volume + self._log_prior(theta, tau, r, s)
 
     def _log_prior(self, theta: Array, tau: Array, r: Array, s: Array) -> Array:
-        error = theta[:, self.layout.weights] @ self.root.T - self.target
+        error = theta[:, self.layout.weights] @ self._root.T - self.target
         inverse_sd = np.exp(-tau[:, self.space.owner])
         return (
             self.constant

@@ -48,6 +48,12 @@ def informed(regression: Regression) -> Regression:
     )
 
 
+def informed_part(laplace: Laplace) -> tuple[Array, Array]:
+    """Its mode and its blocks' SDs, without them."""
+    regression = laplace.regression
+    return np.delete(laplace.mode, uninformed(regression)), laplace.sds[_is_informed(regression)]
+
+
 def widened_laplace(reduced: Laplace, regression: Regression) -> Laplace:
     """The fit of ``regression``, given that of its informed weights."""
     idle, size, blocks = uninformed(regression), regression.layout.size, _is_informed(regression)

@@ -240,7 +240,11 @@ class _Problem:
         z = normal_draws(DRAWS, len(sds), self.run.seed)[: hamiltonian.CHAINS]
         with bar("Hamiltonian correction", None, self.run.progress) as progress:
             chains = hamiltonian.sample(
-                log_density, (flow.transform(z) - flow.shift) / sds, self.run.seed, progress.update
+                log_density,
+                (flow.transform(z) - flow.shift) / sds,
+                self.run.seed,
+                progress.update,
+                not found.fault,
             )
         theta, log_sds = target.space.parameters(flow.shift + sds * np.vstack(list(chains)))
         ess = hamiltonian.effective_draws(reported_values(self.laplace, theta).reshape(*chains.shape[:2], -1))
