@@ -6,12 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Literal
 
-import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 lazy from xarray import DataTree
 
-from semireg.data.schema import read_new
 from semireg.data.source import Data
 from semireg.errors import SemiregError, check_flag
 from semireg.families.survival import TimeToEvent
@@ -27,7 +25,8 @@ from semireg.results.sensitivity import Coefficient, sensitivity
 from semireg.results.summary import summary
 from semireg.terms.disclosure import refusal
 lazy from semireg import storage
-lazy from semireg.evaluation import confusion, cut_offs, reading, recalibration, scoring
+lazy from semireg.evaluation import confusion, cut_offs, reading, recalibration
+lazy from semireg.evaluation.evaluate import evaluate
 lazy from semireg.evaluation.prevalence import Prevalence
 lazy from semireg.evaluation.reading import Groups
 lazy from semireg.results import (
@@ -37,7 +36,6 @@ lazy from semireg.results import (
     export,
     joint_tests,
     marginal,
-    novelty,
     prediction,
 )
 lazy from semireg.results.effect_rows import Labels
@@ -382,18 +380,7 @@ class Fit(Plots):
             by: Score one prediction for each value of this column, as ``predict`` gives it.
             conditional: Use the random effects of groups seen in fitting, as for a patient's later visits.
         """
-        coefficients.limits(alpha)
-        threshold = self.cut_off if threshold is None else threshold
-        if threshold is not None:
-            cut_offs.check(self._state.model.family, "threshold", threshold)
-        (rows,), codes, notes, parts = reading.read(
-            [self], data, groups, horizon=horizon, subgroups=subgroups, by=by, conditional=conditional
-        )
-        if threshold is not None:
-            notes.append(f"A risk of {threshold:.4g} or more is positive.")
-        return scoring.scores(
-            rows.cut(threshold), codes, alpha, seed, self._state.model.modelled, notes, parts
-        )
+        return evaluate(self, data, groups, threshold, alpha, seed, horizon, subgroups, by, conditional)
 
     def confusion(self, data: Data | None = None) -> Report:
         """Counts of the observed classes by the most probable one. ``data`` is as in ``evaluate``."""
@@ -452,11 +439,7 @@ class Fit(Plots):
 
     def novelty(self, data: Data) -> pd.DataFrame:
         """A ``score`` for how unlike the training data each row is, and a ``flag`` where it is above 1."""
-        table = read_new(self._state.model.variables, data)
-        scores = np.full(table.size, np.nan)
-        for rows, part, design in prediction.batches(self._state, table):
-            scores[rows] = novelty.scores(self._state, part, design)
-        return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
+        return prediction.novelty_table(self._state, data)
 
     def image_shares(
         self, data: Data, column: str | None = None, part: Hashable | None = None

@@ -13,9 +13,9 @@ from semireg.model.model import Design, Model
 from semireg.model.parts import parts
 from semireg.model.state import FitState
 from semireg.results import coefficients
+from semireg.results.average_effect import Effect, Ends, averaged, effect_table
 from semireg.results.by_part import stacked
 from semireg.results.effects import tabular_design
-from semireg.results.marginal import Effect, Ends, averaged, effect_table
 from semireg.results.prediction import BATCH
 from semireg.results.report import Report
 from semireg.results.settings import Setting, population, read_setting, typical, with_setting

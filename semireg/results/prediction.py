@@ -111,6 +111,14 @@ def predict(
     return labelled(result, labels, table.index)
 
 
+def novelty_table(state: FitState, data: Data) -> pd.DataFrame:
+    table = read_new(state.model.variables, data)
+    scores = np.full(table.size, np.nan)
+    for rows, part, design in batches(state, table):
+        scores[rows] = novelty.scores(state, part, design)
+    return pd.DataFrame({"score": scores, "flag": scores > 1}, table.index)
+
+
 def _labels(state: FitState, request: Request) -> list[Hashable]:
     family = state.model.family
     if not request.linear:
