@@ -8,17 +8,23 @@ import numpy as np
 from semireg.util.arrays import Array
 
 FEWEST_ROWS = 5  # that may stand behind a saved value; the usual least cell count in health statistics
+_PARTS = 4  # an end of a short column is the mean of one of so many parts
 _SAMPLE = 1000  # rows that give a first bound, so that a long column is not sorted
 
 
-def inner_range(x: Array) -> tuple[float, float]:
+def inner_range(x: Array, frequencies: Array | None = None) -> tuple[float, float]:
     """The means of the few lowest and the few highest values."""
+    if frequencies is not None:
+        x = x.repeat(frequencies.clip(max=_PARTS * FEWEST_ROWS).astype(np.intp))  # more would change nothing
     return _mean_of_lowest(x), -_mean_of_lowest(-x)
 
 
-def outer_range(x: Array, inner: tuple[float, float] | None = None) -> tuple[float, float]:
+def outer_range(
+    x: Array, frequencies: Array | None = None, inner: tuple[float, float] | None = None
+) -> tuple[float, float]:
     """The inner range, with each end moved out past every value, by the SD times a power of 2."""
-    (low, high), sd = inner or inner_range(x), float(x.std())
+    low, high = inner or inner_range(x, frequencies)
+    sd = x.std() if frequencies is None else np.sqrt(np.cov(x, fweights=frequencies, ddof=0))
     gaps = low - x.min(), x.max() - high
     below, above = (float(sd * 2 ** np.ceil(np.log2(gap / sd))) if gap > 0 else 0.0 for gap in gaps)
     return low - below, high + above
@@ -37,7 +43,7 @@ def usual_value(x: Array) -> float | None:
 
 
 def _mean_of_lowest(x: Array) -> float:
-    count = min(FEWEST_ROWS, max(len(x) // 4, 1))
+    count = min(FEWEST_ROWS, max(len(x) // _PARTS, 1))
     bound = np.partition(x[:_SAMPLE], count - 1)[count - 1]
     lowest = np.append(np.sort(x[x < bound])[:count], np.full(count, bound))[:count]
     return float(lowest[0] + (lowest - lowest[0]).mean())  # exact if they are equal

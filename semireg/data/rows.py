@@ -74,12 +74,13 @@ def choose_rows(
     first: Rows = slice(None)
     if table.counts is not None and fillable and not table.complete().all():
         table, first = _with_gaps_apart(table, table.counts)
+    table = replace(table, frequencies=table.counts)
     columns = {name: v.in_use() if isinstance(v, Levels) else v for name, v in table.columns.items()}
     imputed = {name: count for name in fillable if (count := int(is_missing(columns[name]).sum()))}
     if empty := [repr(name) for name, count in imputed.items() if count == table.size]:
         raise SemiregError(f"column {listing(empty)} is missing in every row. Remove it from the formula.")
     variables = tuple(
-        Variable.learn(name, columns[name], name in fillable, role == "discrete", table.weights)
+        Variable.learn(name, columns[name], name in fillable, role == "discrete", table)
         for name, role in predictors.items()
     )
     gaps = {name: is_missing(columns[name]) for name in imputed}

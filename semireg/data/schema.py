@@ -35,9 +35,9 @@ class Variable(Record, tag="variable"):
     has_lists: bool = False  # of images
 
     @classmethod
-    def learn(
-        cls, name: str, values: Values, impute: bool, discrete: bool = False, weights: Array | None = None
-    ) -> Variable:
+    def learn(cls, name: str, values: Values, impute: bool, discrete: bool, table: Table) -> Variable:
+        """``table`` gives the rows' weights."""
+        weights, frequencies = table.weights, table.frequencies
         if isinstance(values, Levels):
             mode = float(np.bincount(values.codes + 1, weights)[1:].argmax())
             return cls(name, "level", values.names, mode, fill=mode if impute else None)
@@ -47,8 +47,9 @@ class Variable(Record, tag="variable"):
         seen, weights = values[known], None if weights is None else weights[known]
         mean = float(np.average(seen, weights=weights))
         fill = (_commonest(seen, weights) if discrete else mean) if impute else None
-        inner = inner_range(seen)
-        return cls(name, "number", (), mean, *inner, fill, outer_range(seen, inner))
+        frequencies = None if frequencies is None else frequencies[known]
+        inner = inner_range(seen, frequencies)
+        return cls(name, "number", (), mean, *inner, fill, outer_range(seen, frequencies, inner))
 
     def validate(self) -> None:
         if self.kind == "level":

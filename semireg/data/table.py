@@ -69,6 +69,7 @@ class Table:
 
     A row counts ``weights`` times. If they are ``sampled``, it is still one observation, and not that many.
     ``gaps`` marks, for each column that has any, the cells that were missing and hold a stand-in.
+    ``frequencies`` are a fit's ``weights=`` alone, without any trials of the outcome.
     """
 
     columns: dict[str, Values]
@@ -76,6 +77,7 @@ class Table:
     weights: Array | None = None
     sampled: bool = False
     gaps: dict[str, Array] = field(default_factory=dict)
+    frequencies: Array | None = None
 
     @property
     def counts(self) -> Array | None:
@@ -106,7 +108,8 @@ class Table:
         columns = {name: values[rows] for name, values in self.columns.items()}
         weights = None if self.weights is None else self.weights[rows]
         gaps = {name: own for name, gap in self.gaps.items() if (own := gap[rows]).any()}
-        return Table(columns, self.index[rows], weights, self.sampled, gaps)
+        frequencies = None if self.frequencies is None else self.frequencies[rows]
+        return Table(columns, self.index[rows], weights, self.sampled, gaps, frequencies)
 
     def observed(self, name: str) -> Values:
         """A column without its stand-ins."""

@@ -65,6 +65,13 @@ class Weighting(Record, tag="weighting"):
         return replace(table, weights=weights, sampled=self.sampled)
 
 
+def repeated(values: Array, frequencies: Array) -> Array:
+    """Each value as often as its frequency says; past ``MOST_COPIES`` in all, in proportion to that."""
+    share = min(MOST_COPIES / frequencies.sum(), 1)
+    counts = np.diff((frequencies.cumsum() * share).round(), prepend=0).clip(1)
+    return values.repeat(counts.astype(np.intp), axis=0)
+
+
 def copies(counts: Array) -> Array:
     """Each row's place, once for each of its observations."""
     if counts.sum() > MOST_COPIES:

@@ -9,6 +9,7 @@ from numbers import Real
 import numpy as np
 
 from semireg.data.ranges import outer_range, rare_extremes
+from semireg.data.weights import repeated
 from semireg.formula import functions
 from semireg.formula.categories import compare_by_rank
 from semireg.formula.interpreter import Interpreter, undefined
@@ -57,8 +58,13 @@ class Freezer(ast.NodeTransformer):
         arguments, options = self.interpreter.arguments(nodes, node)
         if arguments and np.any(bad := ~np.isfinite(floats(arguments[0]))):
             raise undefined(self.label, self.table, bad)
+        frequencies = self.table.frequencies
+        if frequencies is not None and nodes and columns_in(nodes[0]):
+            arguments[0] = repeated(floats(arguments[0]), frequencies)
         if name in functions.AGGREGATES:
             value = functions.AGGREGATES[name](*arguments, **options)
+            if frequencies is not None and name in functions.TOTALS:  # huge frequencies were thinned
+                value *= frequencies.sum() / len(arguments[0])
             self._note_extremes(arguments[0], [value])
             return literal(value)
         if not nodes:

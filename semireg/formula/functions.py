@@ -121,6 +121,8 @@ AGGREGATES: dict[str, Callable[..., Value]] = {
     "np.percentile": lambda x, q: np.percentile(floats(x), q),
 }
 
+TOTALS = (".sum", "np.sum", "np.nansum")
+
 LEARNERS: dict[str, Callable[..., Frozen]] = {
     **{name: partial(splines.learn_spline, name) for name in ("bs", "cr", "cs", "cc")},
     "ns": splines.learn_natural_spline,

@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from semireg.data.digests import joined_groups
 from semireg.data.table import Table
-from semireg.errors import SemiregError, listing
+from semireg.errors import SemiregError
 from semireg.inference.adaptive_prior import adapt_prior
 from semireg.inference.dependence import allow_for_dependence
 from semireg.inference.design_effect import tuned
@@ -22,20 +22,19 @@ from semireg.inference.multilevel.effect_draws import EffectDraws, effect_draws
 from semireg.inference.pooling import pooled_effects, pooled_solution
 from semireg.inference.posterior import Posterior
 from semireg.inference.regression import Regression
-from semireg.inference.separation import runaway_direction
 from semireg.model.allowance import find_allowance
 from semireg.model.group_average import GroupAverage
 from semireg.model.model import Model, image_readings
 from semireg.model.moderation import variance_share
 from semireg.model.problem import Problem
 from semireg.model.profile import TableProfile
+from semireg.model.separating import check_separation
 from semireg.model.state import Details, FitState
 from semireg.model.training_rows import Step, TrainingRows
 from semireg.terms.base import FitContext, Learner, Stage
 from semireg.terms.group_effects import GroupEffects
 from semireg.terms.linear import Linear
 from semireg.terms.linear_prior import describe_priors, linear_columns
-from semireg.util.arrays import spans
 from semireg.util.notices import Notice
 
 _WIDE = 300  # columns; products of fewer are too small to hand to threads
@@ -44,7 +43,6 @@ _NO_NOISE_ADVICE = (
     "Look for a predictor that the outcome was computed from, or an outcome that is constant within groups."
 )
 _ROUNDING = 1e-14  # a residual SD below this share of the fitted values is rounding error
-_SEPARATING_SHARE = 0.05  # of the largest coefficient in the direction of separation; smaller are not named
 
 
 def fit_model(
@@ -60,7 +58,7 @@ def fit_model(
     each = _linear_terms(context)
     with _blas_threads(context.regression):
         laplace = approximate(context.regression, method.samples_scales)
-        notices = problem.notices + _check_separation(laplace, each, method)
+        notices = problem.notices + check_separation(laplace, each, sample.table, method)
         if method.default_prior is DefaultPrior.WEAK and problem.family.adapts_prior:
             laplace = adapt_prior(laplace, linear_columns(each, prior), method.samples_scales)
             context = replace(context, regression=laplace.regression)
@@ -258,26 +256,6 @@ def _not_normal(model: Model) -> Notice:
         "new groups were matched to the observed mean, and their intervals are rough. Use groups= instead"
     )
     return Notice("intercepts_not_normal", text + (f", with family={other!r}." if other else "."))
-
-
-def _check_separation(laplace: Laplace, each: list[Linear], method: Method) -> tuple[Notice, ...]:
-    direction = runaway_direction(laplace)
-    if direction is None:
-        return ()
-    pieces = zip(each, spans(linear.width for linear in each), strict=True)
-    size = np.concatenate(
-        [np.abs(linear.to_user @ direction[span]) * linear.spread for linear, span in pieces]
-    )
-    family = laplace.regression.family
-    suffixes = [f" (for {name})" if family.multi_predictor else "" for name in family.predictors]
-    every = [name + suffix for linear, suffix in zip(each, suffixes, strict=True) for name in linear.names]
-    names = listing(np.array(every)[size >= _SEPARATING_SHARE * size.max()])
-    found = f"separation: {names} predicts the outcome perfectly in some rows, so the data set no limit"
-    if method.default_prior is DefaultPrior.FLAT:
-        raise SemiregError(
-            f"{found} on its size and maximum likelihood has no estimate. Merge levels, or use method='tmvi'."
-        )
-    return (Notice("separation", f"{found} on its size. The prior sets that limit."),)
 
 
 @cache

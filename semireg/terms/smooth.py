@@ -110,7 +110,7 @@ class SmoothLearner(CallLearner):
         # Weighted as the likelihood weights rows, the slope beside the smooth stays that of a plain line.
         weights = row_information(context.regression) if trend else counts
         line, penalised = self._bases(values, counts, weights)
-        size = 1.0 if self.by is None or self.by.levels else float(np.sqrt(np.mean(masks**2)))
+        size = 1.0 if self.by is None or self.by.levels else float(np.sqrt(table.average(masks[:, 0] ** 2)))
         # The line on the warped scale is unpenalised too, and always new.
         lines = np.pad(lines, ((0, 0), (0, line.shape[1] - 2)), constant_values=True)
         parts, curve, blocks = [], [], []

@@ -69,7 +69,7 @@ class Margin(NamedTuple):
                 f"{len(values)}. Use it as a linear term."
             )
         knots = np.quantile(values, np.linspace(0, 1, min(count, len(values))))
-        knots[[0, -1]] = low, high = outer_range(x)
+        knots[[0, -1]] = low, high = outer_range(x, table.frequencies)
         warp = learn_warp(values, low, high) if len(values) > len(knots) else None
         if np.diff(warped(knots, warp)).min() < 1e-12 * np.ptp(warped(knots, warp)):
             raise SemiregError(f"the values in {label} span too many orders of magnitude. Take their log.")

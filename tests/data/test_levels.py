@@ -152,3 +152,20 @@ def test_separation(data, name):
             fit = semireg.fit(FORMULA, data, method)
         assert any("separation" in str(w.message) and "prior sets" in str(w.message) for w in caught)
         assert np.isfinite(fit.params).all()
+
+
+@pytest.mark.parametrize(
+    ("terms", "empty", "names"),
+    [
+        ("age + site", ["arm"], "the reference level 'arm' of site predicts"),
+        ("age + site", ["arm", "leg"], r"the reference level 'arm' of site, site\[T.leg\] predicts"),
+        ("C(site, Treatment('leg')) + age", ["leg"], "the reference level 'leg' of C"),
+        ("age + I(site != 'arm')", ["arm"], "the reference level 'False' of I"),
+    ],
+)
+def test_separation_names_a_reference_level(terms, empty, names):
+    data = DATA.assign(y=DATA.y * ~DATA.site.isin(empty))
+    with pytest.raises(SemiregError, match=f"separation: {names}"):
+        mle(f"y ~ {terms}", data)
+    with pytest.warns(SemiregWarning, match=f"separation: {names}"):
+        semireg.fit(f"y ~ {terms}", data, "evidence_ard")

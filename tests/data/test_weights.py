@@ -34,6 +34,52 @@ def test_frequency_weights_are_repeated_rows(family):
     assert_allclose(fit.evaluate(data), fit.evaluate(repeated(data).drop(columns="w")), atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "scale(x) + center(z) + I(x > x.median())",
+        "bs(x, df=5) + ns(z, df=3)",
+        "cr(x, df=4, constraints='center') + rcs(z, 4)",
+        "poly(x, 2) + pd.qcut(z, 3)",
+        "I(x / x.sum()) + I(z / z.std())",
+        "s(x) + z",
+        "s(x, by=z)",
+        "te(x, z)",
+    ],
+)
+@pytest.mark.parametrize("method", ["mle", "evidence_ard"])
+@pytest.mark.filterwarnings("ignore:save.. will refuse")
+def test_frequencies_reach_scales_and_knots(terms, method):
+    rng = np.random.default_rng(4)
+    data = pd.DataFrame({"x": rng.gamma(3, size=120), "z": rng.normal(size=120)})
+    data = data.assign(
+        y=np.sin(data.x) + data.z + rng.normal(size=120), w=np.ceil(data.x * np.exp(data.z / 2))
+    )
+    fit = semireg.fit(f"y ~ {terms}", data, method, family="gaussian", weights="w")
+    expected = semireg.fit(f"y ~ {terms}", repeated(data), method, family="gaussian")
+    assert_allclose(fit.conf_int(), expected.conf_int(), rtol=1e-4, atol=1e-5)
+    assert_allclose(fit.curve("x"), expected.curve("x"), rtol=1e-4, atol=1e-5)
+
+
+def test_huge_frequencies_count_in_proportion():
+    data = pd.DataFrame({"x": [0, 0, 1, 1, 3, 3], "y": [0, 1] * 3, "w": np.array([9, 1, 3, 1, 1, 1]) * 10**9})
+    plain, centred, share = (
+        semireg.fit(f"y ~ {term}", data, "mle", weights="w").params.to_numpy()
+        for term in ("x", "center(x)", "I(x / x.sum())")
+    )
+    assert_allclose(centred[0], plain[0] + plain[1] * np.average(data.x, weights=data.w), rtol=1e-5)
+    assert_allclose(share[1], plain[1] * (data.x @ data.w), rtol=1e-5)
+
+
+def test_trials_and_sampling_weights_leave_scales_as_in_r():
+    data = trials(0).query("n > 0").assign(by_hand=lambda rows: (rows.x - rows.x.mean()) / rows.x.std())
+    for outcome, options in ("cbind(cases, n - cases)", {}), ("I(2 * cases > n)", {"sampling_weights": "n"}):
+        fits = [
+            semireg.fit(f"{outcome} ~ {term}", data, "mle", **options) for term in ("scale(x)", "by_hand")
+        ]
+        assert_allclose(fits[0].params, fits[1].params)
+
+
 def test_weights_reach_splits():
     data = weighted(clinic())
     assert_allclose(
