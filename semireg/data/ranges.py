@@ -44,6 +44,7 @@ def usual_value(x: Array) -> float | None:
 
 def _mean_of_lowest(x: Array) -> float:
     count = min(FEWEST_ROWS, max(len(x) // _PARTS, 1))
-    bound = np.partition(x[:_SAMPLE], count - 1)[count - 1]
-    lowest = np.append(np.sort(x[x < bound])[:count], np.full(count, bound))[:count]
-    return float(lowest[0] + (lowest - lowest[0]).mean())  # exact if they are equal
+    lowest, rest = np.sort(x[:_SAMPLE])[:count], x[_SAMPLE:]
+    if len(rest):
+        lowest = np.sort(np.append(lowest, rest[rest < lowest[-1]]))[:count]
+    return float(lowest[0] + (lowest - lowest[0]).sum() / count)  # exact if they are equal

@@ -67,7 +67,7 @@ class Coded(Record, tag="coded_factor"):
     def encode(self, values: Values, index: pd.Index) -> Array:
         """The factor's ``values`` as (rows, names)."""
         if self.coding is not None:
-            return self.coding[self.codes(values, index)]
+            return self.coding.take(self.codes(values, index), axis=0)
         if isinstance(values, Levels):
             values = cells.levels_to_numbers(self.expression.label, values.in_use(), index)
         if values.size != len(values) * len(self.names):

@@ -31,10 +31,13 @@ def contrast_matrix(
     """The columns' names, and their values as (levels, columns). ``reduced`` leaves out the constant."""
     try:
         scheme = _scheme(contrasts, levels)
-        with np.errstate(all="ignore"):
-            coding = np.asarray(scheme.get_coding_matrix(list(levels), reduced), float)
         form = scheme.get_factor_format(list(levels), reduced)
         fields = scheme.get_coding_column_names(list(levels), reduced)
+        if isinstance(scheme, formulaic_contrasts.TreatmentContrasts):  # formulaic's is slow for a small fit
+            coding = np.equal.outer(np.array(levels, object), np.array(fields, object)).astype(float)
+        else:
+            with np.errstate(all="ignore"):
+                coding = np.asarray(scheme.get_coding_matrix(list(levels), reduced), float)
         if not (coding.size and np.abs(coding).max() < _LARGEST):
             raise ValueError("they must be finite numbers")
     except (TypeError, ValueError, IndexError, OverflowError) as error:

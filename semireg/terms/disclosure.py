@@ -5,6 +5,7 @@ non-zero value gives that value.
 """
 
 import numpy as np
+import pandas as pd
 
 from semireg.data.ranges import FEWEST_ROWS, usual_value
 from semireg.data.table import Levels, Table
@@ -44,6 +45,8 @@ def disclosures(factors: tuple[Expression, ...], table: Table, patients: Array |
             levels.append(values)
         elif values.ndim == 1 and (usual := usual_value(values)) is not None:
             counted &= values != usual
+    if not levels and counted.all() and table.size >= FEWEST_ROWS:  # a measurement, which is the usual case
+        return found
     shape = [len(each.names) for each in levels]
     cell = (
         np.ravel_multi_index([each.codes for each in levels], shape) if levels else np.zeros(table.size, int)
@@ -54,7 +57,8 @@ def disclosures(factors: tuple[Expression, ...], table: Table, patients: Array |
             np.bincount(cell[counted], None if table.counts is None else table.counts[counted]),
         )
     else:
-        unit, counts = "patients", np.bincount(np.unique(np.array([cell, patients])[:, counted], axis=1)[0])
+        places = patients.max() + 1
+        unit, counts = "patients", np.bincount(pd.unique((cell * places + patients)[counted]) // places)
     label = ":".join(factor.label for factor in factors)
     if not levels:
         if 0 < (count := int(counts.sum())) < FEWEST_ROWS:
