@@ -49,4 +49,8 @@ bench: $(VENV)/.installed-base $(PEERS)/.installed
 	PEER_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/wide.py
+	for study in glmer bambi corners sampler; do \
+		PEER_PYTHON=$(PEERS)/bin/python $(BIN)/python benchmarks/multilevel.py $$study || exit; done
+	$(BIN)/python benchmarks/imputation.py speed
+	$(BIN)/python benchmarks/medical.py dicom
 	$(BIN)/python benchmarks/training.py

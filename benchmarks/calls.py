@@ -3,21 +3,21 @@
 Usage: python benchmarks/calls.py [a regular expression that a row's name must match]
 """
 
-import os
 import re
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from common import peak_megabytes, print_row, seconds, timed
+from matplotlib import pyplot
 
 import semireg
+from semireg.sklearn import Classifier
 
 SIZES = (300, 3_000, 30_000)
 LINEAR = "a + b + c + d + site"
@@ -42,6 +42,7 @@ def table(rows):
         time=np.minimum(time := rng.weibull(1.3, rows) * np.exp(-eta / 1.3), lost := rng.uniform(0, 4, rows)),
         died=time < lost,
         cause=(time < lost) * rng.integers(1, 3, rows),
+        entry=np.minimum(time, lost) * (np.arange(rows) % 3) / 4,
         cases=rng.binomial(10, 1 / (1 + np.exp(-eta))),
         copies=rng.integers(1, 5, rows),
         gappy=data.a.mask(rng.random(rows) < 0.1),
@@ -86,9 +87,13 @@ def fitting_images(rows):
     return lambda: semireg.fit("malignant ~ age + cnn(image, size=16, epochs=3)", lesions(rows))
 
 
-def predicting_images(rows):
-    fit = fitting_images(SIZES[0])()
-    return lambda: fit.predict(lesions(rows), interval=True)
+@cache
+def image_fit():
+    return fitting_images(SIZES[0])()
+
+
+def using_images(call):
+    return lambda rows: partial(call, image_fit(), lesions(rows))
 
 
 def save_and_load(fit, _):
@@ -105,9 +110,37 @@ def risks(fit, data):
     return fit.predict(data, interval=True, times=[1])
 
 
-def clock():
-    """With that of Stan's processes."""
-    return time.process_time() + sum(os.times()[2:4])
+def drawn(plot):
+    """Figures are rendered too, and then closed."""
+
+    def call(fit, data):
+        plot(fit, data).figure.canvas.draw()
+        pyplot.close("all")
+
+    return call
+
+
+def given_risks(call):
+    def prepare(rows):
+        data = table(rows)
+        return lambda: call(data.bernoulli, 1 / (1 + np.exp(-data.a)))
+
+    return prepare
+
+
+def performance_tables(fit, data):
+    return fit.roc_table(data), fit.calibration_table(data), fit.decision_table(data)
+
+
+def pooling(rows):
+    data = table(rows)
+    fits = [semireg.fit(f"bernoulli ~ {LINEAR}", data.assign(a=data.gappy.fillna(a))) for a in range(5)]
+    return lambda: semireg.pool(fits)
+
+
+def classifier(rows):
+    x, y = table(rows)[list("abcd")], table(rows).bernoulli
+    return lambda: Classifier().fit(x, y).predict_proba(x)
 
 
 RANDOM, SLOPE = f"{LINEAR} + (1 | patient)", f"{LINEAR} + (a | patient)"
@@ -119,6 +152,10 @@ CALLS = {
     **{f"fit, `{m}`": fitting(method=m) for m in ("mle", "evidence_ard", "gauss_vi", "tmvi", "mcmc")},
     **{f"fit, `{f}`": fitting(family=f) for f in FAMILIES},
     "fit, competing risks": fitting(**COMPETING),
+    "fit, delayed entry, `strata()`": fitting(
+        "a + b + c + d + strata(site)", family="survival", outcome="Surv(entry, time, died)"
+    ),
+    "fit, frailty": fitting(RANDOM, family="survival"),
     "fit, `sigma=`": fitting(family="gaussian", sigma="~ a + site"),
     "fit, `weights=`": fitting(weights="copies"),
     "fit, `sampling_weights=`": fitting(sampling_weights="copies"),
@@ -126,6 +163,7 @@ CALLS = {
     "fit, `groups=`": fitting(groups="patient"),
     "fit, `mle`, `groups=`": fitting(method="mle", groups="patient"),
     "fit, `s()`": fitting("a + s(b) + c"),
+    "fit, `ns()`": fitting("a + ns(b, df=4) + c"),
     "fit, `te()`": fitting("te(a, b) + c"),
     "fit, `mlp()`": fitting("a + mlp(b, c, d)"),
     "fit, random intercept": fitting(RANDOM),
@@ -144,7 +182,11 @@ CALLS = {
     "predict, interval, competing risks": using(risks, **COMPETING),
     "predict, interval, random intercept": using(interval, terms=RANDOM),
     "predict, interval, random slope": using(interval, terms=SLOPE),
-    "predict, interval, `cnn()`": predicting_images,
+    "predict, interval, `cnn()`": using_images(interval),
+    "predict, restricted mean": using(
+        lambda fit, data: fit.predict(data, which="rmst", times=[1]), family="survival"
+    ),
+    "predict, `by=`": using(lambda fit, data: fit.predict(data, by="patient")),
     "predict, new count": using(lambda fit, data: fit.predict(data, "prediction"), family="negbinomial"),
     "effects": using(lambda fit, data: fit.effects(data)),
     "marginal_effects": using(lambda fit, data: fit.marginal_effects(data)),
@@ -157,12 +199,30 @@ CALLS = {
     "evaluate": using(lambda fit, data: fit.evaluate(data)),
     "evaluate, `groups=`": using(lambda fit, data: fit.evaluate(data, groups="patient")),
     "evaluate, `survival`": using(lambda fit, data: fit.evaluate(data, horizon=1), family="survival"),
+    "evaluate, `subgroups=`": using(lambda fit, data: fit.evaluate(data, subgroups="site")),
+    "evaluate and threshold, held out": using(lambda fit, _: (fit.evaluate(), fit.threshold())),
+    "evaluate, anyone's risks": given_risks(semireg.evaluate),
+    "confusion": using(lambda fit, data: fit.confusion(data), family="multinomial"),
+    "ROC, calibration and decision tables": using(performance_tables),
+    "plot_roc": using(drawn(lambda fit, data: fit.plot_roc(data))),
+    "plot_calibration": using(drawn(lambda fit, data: fit.plot_calibration(data))),
+    "plot_decision": using(drawn(lambda fit, data: fit.plot_decision(data))),
+    "plot_surface": using(drawn(lambda fit, _: fit.plot_surface()), terms="te(a, b) + c"),
+    "plot_survival": using(drawn(lambda fit, data: fit.plot_survival(data, by="site")), family="survival"),
+    "hazard_ratios": using(lambda fit, _: fit.hazard_ratios(), family="survival"),
+    "sensitivity, history_table": using_images(lambda fit, _: (fit.sensitivity("age"), fit.history_table())),
+    "image_shares": using_images(lambda fit, data: fit.image_shares(data)),
+    "pool, 5 fits": pooling,
+    "`Classifier`, fit and predict": classifier,
     "compare": using(lambda fit, data: semireg.compare({"one": fit, "two": fit}, data)),
     "recalibrate": using(lambda fit, data: fit.recalibrate(data, slope=True)),
     "summary, odds_ratios": using(lambda fit, _: (str(fit.summary()), fit.odds_ratios())),
     "save, load": using(save_and_load),
     "validate, 20 repeats": workflow(lambda formula, data: semireg.validate(formula, data, repeats=20)),
     "cross_validate": workflow(semireg.cross_validate),
+    "cross_validate, by centre": workflow(
+        lambda _, data: semireg.cross_validate("bernoulli ~ a + b + c + d", data, folds="site")
+    ),
     "resample, 10 repeats": workflow(lambda formula, data: semireg.resample(formula, data, repeats=10)),
     "select_inputs, small grid": workflow(
         lambda formula, data: semireg.select_inputs(
@@ -182,16 +242,12 @@ if __name__ == "__main__":
             continue
         works = [prepare(rows) for rows in SIZES]
         works[0]()  # the first call imports what it needs
-        times = [timed(work, 5, 0.5, clock)[0] for work in works]
+        times = [timed(work, 5, 0.5)[0] for work in works]
         usual, large = map(peak_megabytes, works[1:])
         print_row(
             name, *map(seconds, times), f"{times[2] / times[1]:.1f}", f"{large:.0f}", f"{large / usual:.1f}"
         )
     print(
         "\nimport semireg:",
-        seconds(
-            timed(lambda: subprocess.run([sys.executable, "-c", "import semireg"], check=True), clock=clock)[
-                0
-            ]
-        ),
+        seconds(timed(lambda: subprocess.run([sys.executable, "-c", "import semireg"], check=True))[0]),
     )

@@ -36,7 +36,12 @@ def continuous(rows, columns, seed=11):
     return "y ~ " + " + ".join(data), data.assign(y=y.astype(int))
 
 
-def timed(work, repeats=5, budget=3.0, clock=time.perf_counter):
+def processor_time():
+    """With that of the child processes that have ended, such as Stan's."""
+    return time.process_time() + sum(os.times()[2:4])
+
+
+def timed(work, repeats=5, budget=3.0, clock=processor_time):
     """The best time of up to ``repeats`` runs in about ``budget`` seconds, and the last result."""
     times = []
     while not times or (len(times) < repeats and sum(times) < budget):

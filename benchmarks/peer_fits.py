@@ -14,7 +14,7 @@ import pandas as pd
 from common import timed
 
 
-def bambi_draws(data, formula, sd, clock="perf_counter"):
+def bambi_draws(data, formula, sd, clock="process_time"):
     """The seconds of a warm fit, and (chains, draws, coefficients)."""
     import bambi
 
@@ -22,7 +22,9 @@ def bambi_draws(data, formula, sd, clock="perf_counter"):
         prior = bambi.Prior("Normal", mu=0, sigma=float(sd))
         priors = {"Intercept": prior, "common": prior}
         model = bambi.Model(formula, data, family="bernoulli", priors=priors, center_predictors=False)
-        return model.fit(inference_method="nutpie", chains=4, progressbar=False, random_seed=0, **options)
+        return model.fit(
+            inference_method="nutpie", chains=4, cores=1, progressbar=False, random_seed=0, **options
+        )
 
     work(draws=2, tune=2)
     elapsed, result = timed(lambda: work(draws=1000), 1, clock=getattr(time, clock))
@@ -56,10 +58,9 @@ def pygam_risks(data, *ages):
 
 
 def lifelines_cox(data):
-    """Processor seconds, and the coefficients."""
     from lifelines import CoxPHFitter
 
-    elapsed, model = timed(lambda: CoxPHFitter().fit(data, "time", "event"), 2, 5, time.process_time)
+    elapsed, model = timed(lambda: CoxPHFitter().fit(data, "time", "event"), 2, 5)
     return elapsed, model.params_.to_numpy()
 
 

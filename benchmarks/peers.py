@@ -1,4 +1,4 @@
-"""semireg beside its peers, in one run, with accuracy beside time.
+"""semireg beside its peers, in one run, with accuracy beside processor time.
 
 Usage: python benchmarks/peers.py [name ...]. The R peers need Rscript with mgcv, lme4 and survival. Bambi,
 pyGAM and lifelines run in the environment that `make bench` builds, or under the interpreter that PEER_PYTHON
@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from functools import cache, partial
 from pathlib import Path
@@ -135,7 +134,8 @@ def isic_samplers():
         (Path(folder) / "data.json").write_text(json.dumps(inputs))
         model = CmdStanModel(exe_file=Path(folder) / "plain")
         elapsed, result = timed(
-            lambda: model.sample(Path(folder) / "data.json", seed=0, show_progress=False), 1
+            lambda: model.sample(Path(folder) / "data.json", seed=0, parallel_chains=1, show_progress=False),
+            1,
         )
     report_sampler("plain Stan", elapsed, result.draws()[..., -len(fit.params) :].swapaxes(0, 1))
 
@@ -201,7 +201,7 @@ def smooth():
     )
     ours, fit = timed(lambda: semireg.fit("target ~ s(age)", data), 20)
     code = """suppressMessages(library(mgcv))
-    t <- replicate(3, system.time(m <<- gam(target ~ s(age), binomial, d, method='REML'))[3])
+    t <- replicate(3, sum(system.time(m <<- gam(target ~ s(age), binomial, d, method='REML'))[1:2]))
     p <- predict(m, data.frame(age=seq(20, 80, 10)), se.fit=TRUE); cat(min(t), p$fit, p$se.fit)"""
     (theirs,), curve, se = np.split(run_r(code, data), [1, 8])
     error = np.abs((fit.predict({"age": AGES}, which="linear") - curve) / se).max()
@@ -231,7 +231,7 @@ def surface():
     p <- predict(m, d[1:200, ], se.fit=TRUE); cat(min(t), p$fit, p$se.fit)"""
     for name, eta in shapes.items():
         data = pd.DataFrame({"x": x, "z": z, "y": (eta > rng.logistic(size=len(x))).astype(int)})
-        ours, fit = timed(partial(semireg.fit, "y ~ te(x, z)", data), 5, clock=time.process_time)
+        ours, fit = timed(partial(semireg.fit, "y ~ te(x, z)", data), 5)
         (theirs,), values, se = np.split(run_r(code, data), [1, 201])
         errors = np.abs((fit.predict(data.head(200), which="linear") - values) / se)
         accuracy = f"{errors.mean():.2f} SE from mgcv, at most {errors.max():.2f}"
@@ -242,8 +242,8 @@ def patients():
     data = isic()
     ours, fit = timed(lambda: semireg.fit(FORMULA + " + (1 | patient_id)", data), 3)
     code = """suppressMessages(library(lme4))
-    t <- system.time(m <- glmer(target ~ age + sex + site + (1 | patient_id), d, binomial, nAGQ=15))[3]
-    cat(t, sqrt(unlist(VarCorr(m))))"""
+    t <- system.time(m <- glmer(target ~ age + sex + site + (1 | patient_id), d, binomial, nAGQ=15))
+    cat(sum(t[1:2]), sqrt(unlist(VarCorr(m))))"""
     theirs, sd = run_r(code, data)
     report(
         "`tmvi`, random intercept, ISIC",
@@ -283,13 +283,12 @@ def normal_columns(rng):
 
 
 def survival():
-    """In processor seconds."""
     rng = np.random.default_rng(0)
     data, terms = normal_columns(rng)
     death = rng.weibull(1.3, len(data)) * np.exp(data @ rng.normal(0, 0.15, 20))
     lost = rng.exponential(2, len(data))
     data = data.assign(time=np.minimum(death, lost), event=(death < lost) * 1)
-    ours, fit = timed(lambda: semireg.fit(f"Surv(time, event) ~ {terms}", data), 3, clock=time.process_time)
+    ours, fit = timed(lambda: semireg.fit(f"Surv(time, event) ~ {terms}", data), 3)
     code = """library(survival)
         used <- replicate(3, sum(system.time(model <<- coxph(Surv(time, event) ~ ., d))[1:2]))
         cat(min(used), coef(model))"""
@@ -303,14 +302,11 @@ def survival():
 
 
 def classes():
-    """In processor seconds."""
     rng = np.random.default_rng(0)
     x, terms = normal_columns(rng)
     data = x.assign(y=(x.to_numpy() @ rng.normal(0, 0.2, (20, 7)) + rng.gumbel(size=(len(x), 7))).argmax(1))
-    ours, fit = timed(
-        lambda: semireg.fit(f"y ~ {terms}", data, family="multinomial"), 3, 9, time.process_time
-    )
-    theirs, peer = timed(lambda: sm.MNLogit(data.y, sm.add_constant(x)).fit(disp=0), 3, 9, time.process_time)
+    ours, fit = timed(lambda: semireg.fit(f"y ~ {terms}", data, family="multinomial"), 3, 9)
+    theirs, peer = timed(lambda: sm.MNLogit(data.y, sm.add_constant(x)).fit(disp=0), 3, 9)
     gap = ((fit.params - peer.params.to_numpy().T.ravel()) / fit.bse).abs().max()
     report("`tmvi`, 7 classes, 100,000 x 20", ours, "statsmodels", theirs, f"means within {gap:.2f} SD")
 
@@ -333,7 +329,7 @@ def cold_start():
         )[0]
         for script in scripts
     )
-    report("New process: import, read ISIC, fit, summary", ours, "statsmodels", theirs, "as above")
+    report("New process: import, read ISIC, fit, summary", ours, "statsmodels", theirs, "")
 
 
 if __name__ == "__main__":

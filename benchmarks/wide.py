@@ -6,7 +6,6 @@ Usage: python benchmarks/wide.py [a case's name]
 import resource
 import subprocess
 import sys
-import time
 import warnings
 
 import numpy as np
@@ -26,7 +25,7 @@ def table(rows, columns, effect, seed=31):
 
 
 def once(work):
-    return timed(work, 1, clock=time.process_time)
+    return timed(work, 1)
 
 
 def fitting(data, method="tmvi", formula="y ~ .", **options):
