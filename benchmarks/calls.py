@@ -22,6 +22,7 @@ from semireg.sklearn import Classifier
 SIZES = (300, 3_000, 30_000)
 LINEAR = "a + b + c + d + site"
 WIDE_SHARE = 30  # a wide table has so many times fewer rows, and 1,500 columns
+IMAGE_SHARE = 10  # and a table of images so many times fewer
 OUTCOMES = {"survival": "Surv(time, died)", "binomial": "cbind(cases, 10 - cases)", "multinomial": "ordinal"}
 
 
@@ -80,7 +81,7 @@ def workflow(call):
 
 @cache
 def lesions(rows):
-    return semireg.datasets.simulate_lesions(rows, seed=21, size=16)
+    return semireg.datasets.simulate_lesions(max(rows // IMAGE_SHARE, 100), seed=21, size=16)
 
 
 def fitting_images(rows):

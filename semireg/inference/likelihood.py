@@ -19,6 +19,7 @@ from semireg.util.arrays import Array, Device, Rows, Tensor, chunks, like, names
 TILE = 2**15  # values worked on at a time, so that intermediate arrays stay in the processor's cache
 _GPU_TILE = 2**22
 _FEWEST_ROWS = 32  # in a tile; with fewer, matrix products are slow
+_ROWS_BESIDE_AUX = 512
 _STEP = 1e-4  # of central differences in a log scale
 
 
@@ -165,7 +166,17 @@ class RowLikelihood(IndependentUnits):
             slopes = found.by_eta if self.family.multi_predictor else (found.by_eta,)
             yield _Tile(response, self.response.weights[rows], designs, eta, found, slopes)
 
+    def _batches(self, theta: Array) -> list[Array]:
+        """A family works through its own parameters once for each tile, so then tiles must have many rows."""
+        if not (self.layout.n_aux and isinstance(self.design, np.ndarray)):
+            return [theta]
+        return [theta[draws] for draws in chunks(len(theta), TILE // min(self.size, _ROWS_BESIDE_AUX))]
+
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
+        values, gradients = zip(*map(self._evaluate, self._batches(theta)), strict=True)
+        return np.concatenate(values), np.concatenate(gradients)
+
+    def _evaluate(self, theta: Array) -> tuple[Array, Array]:
         value = like(np.zeros(len(theta)), self.design)
         gradient = like(np.zeros(theta.shape[::-1]), self.design)
         by_weights, by_aux = gradient[self.layout.weights], gradient[self.layout.aux]
@@ -181,7 +192,10 @@ class RowLikelihood(IndependentUnits):
         return to_numpy(value), to_numpy(gradient).T
 
     def values(self, theta: Array) -> Array:
-        return to_numpy(sum(tile.weights @ tile.found.value for tile in self._tiles(theta)))
+        totals = (
+            sum(tile.weights @ tile.found.value for tile in self._tiles(own)) for own in self._batches(theta)
+        )
+        return np.concatenate([to_numpy(total) for total in totals])
 
     def unit_values(self, theta: Array) -> Array:
         return np.vstack([tile.found.value for tile in self._tiles(theta)]) * self.response.weights[:, None]
