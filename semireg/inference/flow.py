@@ -23,6 +23,7 @@ type LogDensity = Callable[[Array], tuple[Array, Array]]
 
 TOLERANCE = 1e-4  # of the ELBO, for each coordinate
 _STEPS_BY_ROUND = (10, *[25] * 10, *[100] * 10)
+_RECENT_STEPS = 4
 _LONGEST_SHAPE_STEP = 1.5  # in any of ``phi``, in one round
 _GRID = np.linspace(-8, 8, 1025)
 _MASS = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
@@ -121,11 +122,13 @@ def fit_flow(
     tolerance: float = TOLERANCE,
     step: Callable[[], object] = lambda: None,
     start: Flow | None = None,
+    least_gain: float = 0.0,
 ) -> tuple[Flow, bool]:
     """Maximise the ELBO over the fixed draws ``z``. Also returns whether it converged.
 
     ``log_density`` maps (draws, size) to its values and gradients. The fit has converged when the ELBO
     that is left to gain, or that a whole round of steps has gained, is about ``tolerance`` a coordinate.
+    It has also converged once a few steps in a row have gained less than ``least_gain`` in all.
     """
     size = z.shape[1]
     flow = start or Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
@@ -133,7 +136,9 @@ def fit_flow(
     for steps in _STEPS_BY_ROUND:
         # Each round works in the coordinates of the fit so far, where the problem is well scaled again.
         search = _Search(log_density, flow, slopes, curves, meanfield)
-        flow = search.run(steps, tolerance / 4, step)
+        flow = search.run(steps, tolerance / 4, least_gain, step)
+        if search.recent_gain < least_gain:
+            return flow, True
         if search.remaining < tolerance / 4 or search.gain < 5 * tolerance * size:
             # Little gain from a search that could not move at all is a failure, not a maximum.
             return flow, bool(search.remaining < 100 * tolerance or search.steps >= 5)
@@ -162,17 +167,26 @@ class _Search:
         # noise of the draws. The penalty fades as they outnumber the entries of the map.
         self.rotation_penalty = min(self.size**2 / count, 1.0)
         self.best = np.zeros(self.size + self.free.sum() + self.size * (terms - 1))
-        self.first, self.lowest, self.remaining, self.steps = np.inf, np.inf, np.inf, 0
+        self.first, self.lowest, self.remaining = np.inf, np.inf, np.inf
+        self.losses: list[float] = []  # after each step
+
+    @property
+    def steps(self) -> int:
+        return len(self.losses)
+
+    @property
+    def recent_gain(self) -> float:
+        return self.losses[-1 - _RECENT_STEPS] - self.lowest if self.steps > _RECENT_STEPS else np.inf
 
     @property
     def gain(self) -> float:
         return self.first - self.lowest
 
-    def run(self, steps: int, tolerance: float, step: Callable[[], object]) -> Flow:
+    def run(self, steps: int, tolerance: float, least_gain: float, step: Callable[[], object]) -> Flow:
         def stop_when_flat(_: Array) -> None:
             step()
-            self.steps += 1
-            if self.remaining < tolerance:
+            self.losses.append(self.lowest)
+            if self.remaining < tolerance or self.recent_gain < least_gain:
                 raise StopIteration
 
         # The tails weigh little in the ELBO, so an unbounded step could stretch them enormously.

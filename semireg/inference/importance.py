@@ -56,12 +56,20 @@ def limit_difference(values: Array, better: Array) -> float:
     return float((np.abs(moves) / better.std(0).clip(1e-300)).max())
 
 
-def resample(weights: Array, count: int, seed: int) -> Array:
-    """About ``count`` places, each taken as often as its weight says, rounded at random.
+def resample(values: Array, weights: Array, count: int, seed: int) -> Array:
+    """``count`` of these draws' places, each taken about as often as its weight says.
 
-    Each is rounded alone, so a change in the last digits of the data changes no pick.
+    They are taken systematically, in the order of each draw's most extreme value. So each tail of the
+    ``values`` gets its due number, and the error of a 95% limit is half that of picking at random.
     """
-    rng = np.random.default_rng(seed)
-    times = (count * weights + rng.random(len(weights))).astype(int)
-    picked = rng.permutation(np.repeat(np.arange(len(times)), times))
-    return picked[: len(picked) // 4 * 4]  # to_arviz splits them into four chains
+    rng, scores = np.random.default_rng(seed), standardised(values, weights)
+    column = np.abs(scores).argmax(1)
+    order = np.lexsort((scores[np.arange(len(scores)), column], column))
+    picked = np.searchsorted(weights[order].cumsum()[:-1], (np.arange(count) + rng.random()) / count)
+    return rng.permutation(order[picked])
+
+
+def standardised(values: Array, weights: Array) -> Array:
+    """Each column less its weighted mean, in its weighted SDs."""
+    deviations = values - weights @ values
+    return deviations / np.sqrt(weights @ deviations**2).clip(1e-300)

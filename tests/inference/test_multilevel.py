@@ -6,15 +6,18 @@ from multilevel import in_groups, table
 from numpy.testing import assert_allclose
 from regressions import STRUCTURES, example, slopes, somewhere
 from scipy import integrate, stats
+from scipy.special import logsumexp
 
 import semireg
 from semireg.inference.laplace import approximate
 from semireg.inference.merging import likelihood_of
 from semireg.inference.multilevel.block_matrix import BlockInverse, BlockPattern
 from semireg.inference.multilevel.covariance import Covariance
+from semireg.inference.multilevel.guide import Guide
 from semireg.inference.multilevel.stand_in import stand_in
 from semireg.inference.multilevel.variance_components import restricted_volume
 from semireg.inference.priors import correlation_prior
+from semireg.inference.quadrature import product_rule
 from semireg.inference.target import Target, coordinates
 
 
@@ -26,6 +29,11 @@ def rows_covariance(regression, point):
         loadings = grouping.values @ grouping.covariance.factor(point[span])
         total += loadings @ loadings.T * np.equal.outer(grouping.codes, grouping.codes)
     return total
+
+
+def laplace_of(formula, data, family):
+    fit = semireg.fit(formula, data, "evidence_ard", family=family, prior=semireg.Normal(0, 3))
+    return approximate(fit._training.cross_fitting.regression, bayesian=True)
 
 
 @pytest.mark.parametrize("random", STRUCTURES)
@@ -120,12 +128,49 @@ def test_the_stand_in_follows_the_likelihood_over_the_posterior(family, terms, c
     data = table(
         rng, family, in_groups(count, size), sd, 0.3 * sd, rng.integers(raters, size=count * size), 0.6
     )
-    fit = semireg.fit(f"y ~ x + {terms}", data, "evidence_ard", family=family, prior=semireg.Normal(0, 3))
-    laplace = approximate(fit._training.cross_fitting.regression, bayesian=True)
+    laplace = laplace_of(f"y ~ x + {terms}", data, family)
     theta = rng.multivariate_normal(laplace.mode, laplace.covariance, 12)
     cheap = stand_in(laplace, rng)
     assert cheap.sample.size < laplace.likelihood.size or cheap.patterns
     assert (cheap.values(theta) - laplace.likelihood.values(theta)).std() < 0.1
+
+
+@pytest.mark.parametrize("name", ["bernoulli", "negbinomial", "ordinal"])
+def test_laplaces_method_under_many_draws_is_that_of_further_groupings(name):
+    laplace = approximate(regression := example(name, "slope"), bayesian=True)
+    moments, theta = laplace.effects.integrated, laplace.mode + np.array([[0.1], [-0.2]])
+    guide = Guide(moments, np.zeros(moments.mean.shape[1], bool), np.ones_like(moments.mean))
+    found = laplace.likelihood.guided(guide.for_laplace())
+    values, gradients = likelihood_of(regression, quadrature=False).evaluate(theta)
+    assert_allclose([found.values(theta), found.evaluate(theta)[0]], [values, values], atol=0.01)
+    assert_allclose(found.evaluate(theta)[1], gradients, atol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("terms", "count", "size", "base", "is_laplace"), [("x", 60, 5, -0.5, True), ("1", 100, 3, -3.5, False)]
+)
+def test_the_stand_in_saves_nodes_only_where_they_are_not_needed(terms, count, size, base, is_laplace):
+    rng = np.random.default_rng(5)
+    data = table(rng, "bernoulli", in_groups(count, size), 1.0 if is_laplace else 2.0, 0.5, base=base)
+    laplace = laplace_of(f"y ~ x + ({terms} | g)", data, "bernoulli")
+    theta, cheap = rng.multivariate_normal(laplace.mode, laplace.covariance, 40), stand_in(laplace, rng)
+    assert cheap.sample.guide.is_laplace == is_laplace
+    assert (cheap.values(theta) - laplace.likelihood.values(theta)).std() < 0.06
+
+
+def test_drawn_patterns_estimate_the_likelihood_without_bias():
+    rng, g = np.random.default_rng(0), in_groups(6, 3)
+    laplace = laplace_of(
+        "y ~ x + (1 | g) + (1 | h)", table(rng, "poisson", g, 0.5, 0, g // 3, 1.0), "poisson"
+    )
+    point, inner = laplace.mode + np.array([0.5, 0.0, 0.0, 0.8]), laplace.likelihood.inner
+    (nodes, weights), h = product_rule((30, 30)), laplace.likelihood.others[0].codes
+    # Each node's two effects enter as the weights of two further columns.
+    given = inner.with_columns(np.hstack([inner.design, np.eye(2)[h]]), inner.offset)
+    points = np.insert(np.tile(point, (len(weights), 1)), [2, 2], np.exp(point[3]) * nodes.T, axis=1)
+    drawn = stand_in(laplace, rng).for_weighting(rng).values(np.tile(point, (4000, 1)))
+    assert drawn.std() > 0
+    assert logsumexp(drawn, b=1 / 4000) == pytest.approx(logsumexp(given.values(points), b=weights), abs=0.06)
 
 
 def test_laplaces_method_and_quadrature_agree_on_a_gaussian_outcome():

@@ -1,6 +1,7 @@
 """Variational inference: Bernstein flows, and the Gaussian that is their degree 0."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from semireg.inference.importance import (
 )
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, Method, Run, Solution
+from semireg.inference.mixture import weighted_draws
 from semireg.inference.multilevel.stand_in import Quadratic, StandIn, stand_in
 from semireg.inference.posterior import DRAWS, IndependentComponents, Posterior
 from semireg.inference.sampling import normal_draws, power_of_two, stratified_draws
@@ -39,6 +41,7 @@ _CHEAP, _COSTLY = 1_000, 20_000
 _MOST_FIXED, _FEWEST_FIXED, _FEWEST_FIXED_IF_COSTLY = 2048, 256, 128
 _FIXED_A_COORDINATE = 4  # with fewer draws, the flow overfits them
 _CHECKED, _CHECKED_IF_COSTLY = 2048, 512  # fresh draws for the diagnostics
+_LEAST_GAIN_IF_MIXED = 0.015  # in the ELBO. Less than this is within the error of a mixed model's stand-in.
 
 # With more parameters, the entries of a linear map would outnumber what any affordable draws can fit. The map
 # then stays the Laplace approximation's, and only each of its axes is moved, scaled and shaped.
@@ -49,13 +52,15 @@ _LARGEST_MISFIT = 0.1  # the SD of the log weights, over the root of the paramet
 _FEWEST_EFFECTIVE = 400  # Hamiltonian draws
 _HAMILTONIAN_BUDGET = 2_000_000  # the cost of a draw times the parameters; about 15 seconds in all
 
-CORRECTING = 32_768  # draws that are importance-resampled where the flow alone falls short
-_CORRECTING_BUDGET = 10**8
-_WIDENING = 0.4  # of those draws, over the root of the dimension, so that they reach the tails
-# So many draws are kept of a long-tailed posterior, or of a bent one on few rows, whose limits would
-# otherwise be 0.1 SD off by chance. Each draw slows the intervals of predictions.
+# Where the flow alone falls short, weighted draws are resampled: as many as the budget allows, up to these
+# numbers for a posterior that is slightly off, for a bent one, and for a hard one.
+_WEIGHTED_IF_OFF, _WEIGHTED_IF_BENT, _WEIGHTED_IF_HARD = 8192, 16_384, 32_768
+_WEIGHTING_BUDGET, _MOST_COST_TO_WEIGHT = 6 * 10**7, 40_000
+# A posterior is hard if it is long-tailed, or bent on few rows. So many of its draws are kept, since its
+# limits would otherwise be 0.1 SD off by chance. Each draw slows the intervals of predictions.
 _MORE_DRAWS, _FEW_ROWS = 4 * DRAWS, 500
 _SKEWED, _LONG_TAILED = 0.8, 2.0  # a skewness, and an excess kurtosis
+_COSTLY_FOR_A_SIGN = 3_000  # above this, skewness alone is too weak a reason to weight
 _LOW_EFFICIENCY, _LOW_EFFICIENCY_IF_CHEAP = 0.8, 0.92
 # Above the first efficiency no limit is far off, and above the second half the draws suffice to check it.
 _EXACT_ENOUGH, _NEARLY_EXACT = 0.99, 0.97
@@ -156,21 +161,29 @@ class _Problem:
         """Then the weights are all but normal, given the learnt SDs."""
         return not self.laplace.regression.groupings and len(self.laplace.regression.design) >= _MANY_ROWS
 
+    def _search(self, degree: int) -> tuple[Flow, bool]:
+        """The flow, and whether it converged."""
+        laplace, space = self.laplace, self.target.space
+        fixed = (stratified_draws if self.is_large else normal_draws)(
+            self.count, space.size, self.run.seed + 1
+        )
+        diagonal, start = self.meanfield or self.is_large, None
+        if self._has_many_groups:
+            quadratic = Target(laplace, Quadratic.of(laplace), space)
+            start = fit_flow(quadratic.evaluate, fixed, degree, diagonal, _ROUGH / 2)[0]
+        elif len(space.log_sd):
+            start = _with_scales_fitted(space, fixed, degree)
+        is_rough = self.is_large or self._has_many_groups or (len(space.log_sd) and self._has_many_rows)
+        tolerance = _ROUGH if is_rough else TOLERANCE
+        least_gain = _LEAST_GAIN_IF_MIXED if laplace.regression.groupings and self.cost > _CHEAP else 0.0
+        with bar("variational fit", None, self.run.progress) as progress:
+            return fit_flow(
+                self.target.evaluate, fixed, degree, diagonal, tolerance, progress.update, start, least_gain
+            )
+
     def fit(self, degree: int) -> _Fitted:
         laplace, target, space, seed = self.laplace, self.target, self.target.space, self.run.seed
-        with bar("variational fit", None, self.run.progress) as progress:
-            fixed = (stratified_draws if self.is_large else normal_draws)(self.count, space.size, seed + 1)
-            diagonal, tolerance = self.meanfield or self.is_large, _ROUGH if self.is_large else TOLERANCE
-            start = None
-            if self._has_many_groups:
-                rough, tolerance = Target(laplace, Quadratic.of(laplace), space), _ROUGH
-                start = fit_flow(rough.evaluate, fixed, degree, diagonal, _ROUGH / 2)[0]
-            elif len(space.log_sd):
-                start = _with_scales_fitted(space, fixed, degree)
-                tolerance = _ROUGH if self._has_many_rows else tolerance
-            flow, converged = fit_flow(
-                target.evaluate, fixed, degree, diagonal, tolerance, progress.update, start
-            )
+        flow, converged = self._search(degree)
         z = normal_draws(DRAWS, space.size, seed)
         posterior = _posterior(laplace, space, flow, flow.transform(z))
         log_weights = _check(target, flow, z[: _CHECKED if self.cost < _COSTLY else _CHECKED_IF_COSTLY])
@@ -192,40 +205,57 @@ class _Problem:
 
     def _corrected(self, found: _Fitted, flow: Flow, error: float) -> _Fitted:
         """With few events or groups the posterior bends, which no linear map follows. Weighted draws do."""
-        efficiency, space = found.diagnostics["importance_efficiency"], self.target.space
+        efficiency, size = found.diagnostics["importance_efficiency"], self.target.space.size
         if self.is_large:
-            is_affordable = (self.cost - _COORDINATE_COST * space.size) * space.size < _HAMILTONIAN_BUDGET
-            return (
-                self._moved(found, flow)
-                if is_affordable and (found.fault or efficiency < _NEAR_ENOUGH)
-                else found
-            )
-        # The log of an SD near zero is skewed whatever the data, and the flow follows that.
-        free, of_groups = space.free_map.shape[1], len(self.laplace.mode[self.laplace.layout.covariance])
-        skewness, worth_correcting = flow.independent_components()[1], _WORTH_CORRECTING
-        skewness[free - of_groups : free] = 0
-        if len(space.log_sd) and self._has_many_rows and efficiency > _NEARLY_EXACT:
-            skewness[len(space.origin) :], worth_correcting = 0, _WORTH_CORRECTING_IF_NEARLY_EXACT
-        enough = _LOW_EFFICIENCY_IF_CHEAP if self.cost < _CHEAP else _LOW_EFFICIENCY
-        is_long_tailed = kurtosis(reported_values(self.laplace, found.posterior.draws)).max() > _LONG_TAILED
-        affordable = power_of_two(_CORRECTING_BUDGET / self.cost) // 2
-        if affordable >= CORRECTING and (efficiency < enough or np.abs(skewness).max(initial=0) > _SKEWED):
-            count = CORRECTING * (2 if efficiency < _NEAR_ENOUGH and self.cost < _CHEAP else 1)
-        elif affordable >= DRAWS and (is_long_tailed or error > worth_correcting):
-            count = min(affordable, _MORE_DRAWS if is_long_tailed or efficiency < enough else 2 * DRAWS)
-        else:
+            is_affordable = (self.cost - _COORDINATE_COST * size) * size < _HAMILTONIAN_BUDGET
+            is_needed = found.fault or efficiency < _NEAR_ENOUGH
+            return self._moved(found, flow) if is_affordable and is_needed else found
+        if self.cost > _MOST_COST_TO_WEIGHT:
             return found
-        z, wider = normal_draws(count, space.size, self.run.seed), 1 + _WIDENING / np.sqrt(space.size)
-        log_weights = _log_weights(self.target, flow, wider * z) - (wider**2 - 1) * (z**2).sum(1) / 2
+        is_long_tailed = kurtosis(reported_values(self.laplace, found.posterior.draws)).max() > _LONG_TAILED
+        if is_long_tailed or (
+            efficiency < _LOW_EFFICIENCY and len(self.laplace.regression.design) < _FEW_ROWS
+        ):
+            return self._resampled(found, flow, _WEIGHTED_IF_HARD, _MORE_DRAWS)
+        has_settled_weights = (
+            bool(len(self.target.space.log_sd)) and self._has_many_rows and efficiency > _NEARLY_EXACT
+        )
+        if self._is_bent(flow, efficiency, has_settled_weights):
+            return self._resampled(found, flow, _WEIGHTED_IF_BENT, DRAWS)
+        if error > (_WORTH_CORRECTING_IF_NEARLY_EXACT if has_settled_weights else _WORTH_CORRECTING):
+            return self._resampled(found, flow, _WEIGHTED_IF_OFF, DRAWS)
+        return found
+
+    def _is_bent(self, flow: Flow, efficiency: float, has_settled_weights: bool) -> bool:
+        """A skewed axis is a sign of that, unless it is a log SD's on which the weights hardly depend."""
+        space, skewness = self.target.space, flow.independent_components()[1]
+        free, of_groups = space.free_map.shape[1], len(self.laplace.mode[self.laplace.layout.covariance])
+        skewness[free - of_groups : free] = 0
+        if has_settled_weights:
+            skewness[len(space.origin) :] = 0
+        if self.cost < _COSTLY_FOR_A_SIGN and np.abs(skewness).max(initial=0) > _SKEWED:
+            return True
+        return efficiency < (_LOW_EFFICIENCY_IF_CHEAP if self.cost < _CHEAP else _LOW_EFFICIENCY)
+
+    def _resampled(self, found: _Fitted, flow: Flow, most: int, kept: int) -> _Fitted:
+        """With ``kept`` draws from up to ``most`` weighted ones, if those leave enough effective draws."""
+        target, space, seed = self.target, self.target.space, self.run.seed
+        if isinstance(target.likelihood, StandIn):
+            target = Target(
+                self.laplace, target.likelihood.for_weighting(np.random.default_rng([seed, 5])), space
+            )
+        count = min(max(power_of_two(_WEIGHTING_BUDGET / self.cost) // 2, DRAWS), most)
+
+        def report(z: Array) -> Array:
+            return reported_values(self.laplace, space.parameters(flow.transform(z))[0])
+
+        z, log_weights = weighted_draws(partial(_log_weights, target, flow), report, space.size, count, seed)
         weights = truncated_weights(log_weights)
         if effective_size(weights) < _ENOUGH_TO_RESAMPLE:
             return found
-        is_hard = is_long_tailed or (
-            efficiency < _LOW_EFFICIENCY and len(self.laplace.regression.design) < _FEW_ROWS
-        )
-        picked = resample(weights, min(_MORE_DRAWS, count) if is_hard else DRAWS, self.run.seed)
-        theta, log_sds = space.parameters(flow.transform(wider * z[picked]))
-        posterior = Posterior.from_draws(theta, self.laplace.block_sds(log_sds))
+        theta, log_sds = space.parameters(flow.transform(z))
+        picked = resample(reported_values(self.laplace, theta), weights, min(kept, 2 * count), seed)
+        posterior = Posterior.from_draws(theta[picked], self.laplace.block_sds(log_sds[picked]))
         diagnostics = found.diagnostics | {"khat": pareto_k(log_weights), "resampled_from": count}
         return _Fitted(posterior, diagnostics, found.converged, "")
 

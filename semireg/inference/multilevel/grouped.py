@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 
 from semireg.inference.likelihood import (
     TILE,
@@ -19,36 +20,23 @@ from semireg.inference.likelihood import (
     QuadraticApproximation,
     curvature_terms,
 )
-from semireg.inference.multilevel import stacks
 from semireg.inference.multilevel.grouping import Grouping
+from semireg.inference.multilevel.guide import ADAPTIVE_NODES, Guide, link_widths, pooled_widths
+from semireg.inference.multilevel.integrals import Integrand
 from semireg.inference.multilevel.moments import Effects, Moments, Normals
 from semireg.inference.multilevel.nodes import Derivatives, Nodes, Part
-from semireg.inference.quadrature import product_rule
 from semireg.util.arrays import Array, chunks
 
 MOST_EFFECTS = 4  # in a group; with more, even three nodes for each are too many
-_MOST_NODES, _MOST_NODES_AN_EFFECT, _EXACT_IF_NORMAL = 405, 45, 3
-# An axis's nodes, as a polynomial in the SD that it gives the link scale. Fixed nodes need fewer, since
-# their gradient is the exact derivative of their value, and a stand-in corrects both.
-_ADAPTIVE_NODES, _FIXED_NODES = (5.0, 6.0, 6.0), (2.0, 3.0, 3.0)
-# Under many draws, up to so many groups need fewer too, since their errors add up to little.
-_FEW_GROUPS, _NODES_IF_FEW = 200, (2.6, 3.0, 5.0)
+_MOST_NODES, _MOST_NODES_AN_EFFECT = 405, 45
+# For a normal integrand, the first number of nodes makes the gradient exact, and the second the information.
+_FOR_GRADIENTS, _FOR_INFORMATION = 2, 3
 _USUAL_NODES = 7  # for each effect, by which the work is divided into parts
-_MOST_STEPS = 100
-# Tolerances for the effects' mode, as squared distances in their SDs. Many draws average their errors out.
-_ROUGH_MODE, _EXACT_MODE = 1e-2, 1e-9
-_LONGEST_STEP = 1.0  # on the link scale; longer steps can cycle on a logistic curve
-_FEWEST_ROWS, _USUAL_DRAWS = 32, 128  # worked on at a time
-
-
-class Guide(NamedTuple):
-    """Where the effects lie near the mode, which spares most of the search under each draw.
-
-    Where ``is_steady``, a group's spherical effects move so little between draws that its nodes stay fixed.
-    """
-
-    moments: Moments
-    is_steady: Array
+# Tolerances for the effects' mode, as the squared length of the last step in their SDs.
+_ROUGH_MODE, _MODE_FOR_LAPLACE, _EXACT_MODE = 0.1, 1e-4, 1e-9
+_MOST_GUIDED_STEPS = 20  # a draw that needs more lies too far out to count
+_SEARCH_COST, _LAPLACE_COST = 3, 8  # in nodes: of finding the modes roughly, and of Laplace's method
+_FEWEST_ROWS, _USUAL_DRAWS = 32, 32  # worked on at a time
 
 
 @dataclass(frozen=True)
@@ -72,7 +60,11 @@ class GroupedLikelihood(IndependentUnits):
     def cost(self) -> int:
         if self.guide is None:
             return len(self.response) * self._usual_nodes
-        return sum(nodes.eta.size for _, nodes in self._integrate(self.guide.moments.point[None]))
+        each = (
+            len(part.member) * self._guided_cost(self.guide, part.groups)
+            for part in self._parts(_USUAL_DRAWS)
+        )
+        return len(self.predictor_columns) * sum(each)
 
     @property
     def groupings(self) -> tuple[Grouping, ...]:
@@ -84,11 +76,36 @@ class GroupedLikelihood(IndependentUnits):
         start = self.layout.covariance.start
         return slice(start, start + self.grouping.covariance.n_parameters)
 
-    @property
+    @cached_property
     def _usual_nodes(self) -> int:
-        each = _EXACT_IF_NORMAL if self.family.least_squares else _USUAL_NODES
-        steady = self.guide is not None and self.guide.is_steady.all()
-        return int(min((each - 3 * steady or each) ** self.grouping.dimension, _MOST_NODES))
+        if self.guide is not None:
+            return self._guided_cost(self.guide, slice(None))
+        each = _FOR_INFORMATION if self.family.least_squares else _USUAL_NODES
+        return int(min(each**self.grouping.dimension, _MOST_NODES))
+
+    def _guided_cost(self, guide: Guide, groups: slice) -> int:
+        """The likelihood values that each row of these groups takes."""
+        if guide.is_laplace:
+            return _LAPLACE_COST
+        return prod(self._guided_counts(guide, groups)) + (
+            0 if guide.is_steady[groups].all() else _SEARCH_COST
+        )
+
+    def _guided_counts(self, guide: Guide, groups: slice) -> tuple[int, ...]:
+        fewest = _FOR_INFORMATION if guide.is_steady[groups].all() else _FOR_GRADIENTS
+        if self.family.least_squares:
+            return (fewest,) * self.grouping.dimension
+        return _within_limits(guide.nodes(groups).clip(fewest))
+
+    def _counts(self, integrand: Integrand, about: Normals) -> tuple[int, ...]:
+        """The nodes on each axis."""
+        part, factor, root = integrand.part, integrand.factor, about.root
+        if self.guide is not None:
+            return self._guided_counts(self.guide, part.groups)
+        if self.family.least_squares or not len(root):
+            return (_FOR_INFORMATION,) * len(root)
+        widths = pooled_widths(link_widths(factor, root, part.mean_squares).reshape(len(root), -1))
+        return _within_limits(polyval(widths, ADAPTIVE_NODES))
 
     def _parts(self, draws: int) -> list[Part]:
         rows_each = max(2 * TILE // (min(draws, _USUAL_DRAWS) * self._usual_nodes), _FEWEST_ROWS)
@@ -103,7 +120,7 @@ class GroupedLikelihood(IndependentUnits):
     def _designs(self, part: Part) -> list[Array]:
         return [self.design[part.rows, own] for own in self.predictor_columns]
 
-    def _integrate(self, theta: Array) -> Iterator[tuple[slice, Nodes]]:
+    def _integrate(self, theta: Array, with_gradient: bool = True) -> Iterator[tuple[slice, Nodes]]:
         """Each part under some of the draws at a time."""
         factor = self.grouping.covariance.factor(theta[:, self.span].T)
         weights, aux = (
@@ -112,75 +129,47 @@ class GroupedLikelihood(IndependentUnits):
         for part in self._parts(len(theta)):
             designs = zip(self._designs(part), self.predictor_columns, strict=True)
             pairs, offset = [(x, weights[own]) for x, own in designs], self.offset[..., part.rows, None]
-            for draws in chunks(len(theta), 4 * TILE // (len(part.member) * self._usual_nodes)):
+            for draws in chunks(len(theta), TILE // (part.n_predictors * len(part.member))):
                 base = np.stack([x @ own[:, draws] for x, own in pairs]) + offset
-                yield draws, self._nodes(part, theta[draws], base, aux[:, draws], factor[..., draws])
+                integrand = Integrand(part, base, aux[:, draws], factor[..., draws])
+                for few, nodes in self._integrals(integrand, theta[draws], with_gradient):
+                    yield slice(draws.start + few.start, draws.start + few.stop), nodes
 
-    def _nodes(self, part: Part, theta: Array, base: Array, aux: Array, factor: Array) -> Nodes:
-        guide, rule = self.guide, _ADAPTIVE_NODES
-        if guide is None:
-            centre, root = self._find_modes(part, base, aux, factor, self.modes[:, part.groups, None])
-            if len(theta) == 1 and np.isfinite(centre).all():
-                self.modes[:, part.groups] = centre[..., 0]
-            spread = stacks.times(factor[:, :, None], root)
-        elif guide.is_steady[part.groups].all():
-            centre, root = (
-                guide.moments.mean[:, part.groups, None],
-                guide.moments.root[:, :, part.groups, None],
+    def _integrals(
+        self, integrand: Integrand, theta: Array, with_gradient: bool
+    ) -> Iterator[tuple[slice, Nodes]]:
+        """Nodes make the arrays many times as large, so they are taken under still fewer draws at a time."""
+        about = self._placement(integrand, theta)
+        is_laplace = self.guide is not None and self.guide.is_laplace
+        counts = self._counts(integrand, about)
+        count = (1 + 2 * len(counts) * with_gradient) if is_laplace else prod(counts)
+        for few in chunks(len(theta), 2 * TILE // (integrand.base[..., 0].size * count)):
+            own, normals = integrand.under(few), about.under(few)
+            yield (
+                few,
+                own.by_laplace(normals, with_gradient) if is_laplace else own.by_quadrature(normals, counts),
             )
-            spread, rule = stacks.times(guide.moments.factor, root), _FIXED_NODES
-        else:
-            rule = _NODES_IF_FEW if self.factors.sum() <= _FEW_GROUPS else rule
-            start = guide.moments.given(theta, factor, part.groups).mean
-            centre, root = self._find_modes(part, base, aux, factor, start)
-            spread = stacks.times(factor[:, :, None], root)
-        points, weights = product_rule(self._node_counts(part, spread, rule))
-        spherical = centre[:, :, None] + stacks.apply(root[:, :, :, None], points[:, None, :, None])
-        eta = part.link(stacks.apply(factor[:, :, None, None], spherical))
-        eta += base[:, :, None]
-        aux = np.tile(aux, len(weights))
-        found = part.log_likelihood(eta, aux)
-        joint = (part.total @ found.value).reshape(part.count, len(weights), -1)
-        joint += (np.log(weights) + (points**2).sum(0) / 2)[:, None] - (spherical**2).sum(0) / 2
-        peak = joint.max(1)
-        share = np.exp(joint - peak[:, None])
-        mass = share.sum(1)
-        share /= mass[:, None]
-        return Nodes(
-            part, peak + np.log(mass) + stacks.log_determinant(root), spherical, share, eta, aux, found
+
+    def _placement(self, integrand: Integrand, theta: Array) -> Normals:
+        """The normal distributions about which the nodes lie."""
+        guide, groups = self.guide, integrand.part.groups
+        if guide is None:
+            found = integrand.modes(self.modes[:, groups, None], _EXACT_MODE)
+            if len(theta) == 1 and np.isfinite(found.mean).all():
+                self.modes[:, groups] = found.mean[..., 0]
+            return found
+        if guide.is_steady[groups].all():
+            return Normals(guide.moments.mean[:, groups, None], guide.moments.root[:, :, groups, None])
+        start = guide.moments.given(theta, integrand.factor, groups).mean
+        return integrand.modes(
+            start, _MODE_FOR_LAPLACE if guide.is_laplace else _ROUGH_MODE, _MOST_GUIDED_STEPS
         )
 
-    def _node_counts(self, part: Part, spread: Array, rule: tuple[float, ...]) -> tuple[int, ...]:
-        """An integrand is as far from normal as it is wide on the link scale. ``spread`` is its root."""
-        if self.family.least_squares or not len(spread):
-            return (_EXACT_IF_NORMAL,) * len(spread)
-        variances = (spread * stacks.times(part.mean_squares, spread)).sum(0)
-        widths = np.nan_to_num((variances**2).mean((1, 2)) ** 0.25)
-        wanted = np.polynomial.polynomial.polyval(widths, rule).clip(max=_MOST_NODES_AN_EFFECT)
-        counts = (2 * np.ceil((wanted - 1) / 2) + 1).astype(int).tolist()
-        while prod(counts) > _MOST_NODES:
-            counts[np.argmax(counts)] -= 2
-        return tuple(counts)
-
-    def _find_modes(self, part: Part, base: Array, aux: Array, factor: Array, start: Array) -> Normals:
-        """By Newton's method, in every group under every draw."""
-        mode, factor = np.broadcast_to(start, (*start.shape[:2], base.shape[-1])), factor[:, :, None]
-        if not len(mode):
-            return Normals(mode, mode[None][:0])
-        tolerance = _EXACT_MODE if self.guide is None else _ROUGH_MODE
-        for _ in range(_MOST_STEPS):
-            eta = base + part.link(stacks.apply(factor, mode))
-            root = stacks.posterior_root(part.precision(part.curvature(eta, aux)), factor)
-            slope = stacks.apply(stacks.transposed(factor), part.score(part.log_likelihood(eta, aux).by_eta))
-            slope -= mode
-            step = stacks.solve(root, slope)
-            if self.family.least_squares:
-                return Normals(mode + step, root)
-            length = (np.abs(stacks.apply(factor, step)) * part.largest_values).sum(0)
-            mode = mode + step / (length / _LONGEST_STEP).clip(1)
-            if not ((step * slope).sum(0) > tolerance).any():
-                break
-        return Normals(mode, root)
+    def link_widths(self, moments: Moments, theta: Array) -> Array:
+        """The ``widths`` of a guide with these ``moments``, for such draws."""
+        factor, parts = self.grouping.covariance.factor(theta[:, self.span].T), self._parts(_USUAL_DRAWS)
+        squares = np.concatenate([part.mean_squares for part in parts], axis=2)
+        return pooled_widths(link_widths(factor, moments.given(theta, factor).root, squares))
 
     def evaluate(self, theta: Array) -> tuple[Array, Array]:
         layout, size = self.layout, self.grouping.dimension
@@ -204,13 +193,13 @@ class GroupedLikelihood(IndependentUnits):
 
     def unit_values(self, theta: Array) -> Array:
         result = np.empty((self.size, len(theta)))
-        for draws, nodes in self._integrate(theta):
+        for draws, nodes in self._integrate(theta, with_gradient=False):
             result[nodes.part.groups, draws] = nodes.value
         return result * self.factors[:, None]
 
     def values(self, theta: Array) -> Array:
         result = np.zeros(len(theta))
-        for draws, nodes in self._integrate(theta):
+        for draws, nodes in self._integrate(theta, with_gradient=False):
             result[draws] += self.factors[nodes.part.groups] @ nodes.value
         return result
 
@@ -262,6 +251,10 @@ class GroupedLikelihood(IndependentUnits):
     def effects(self, point: Array) -> Effects:
         return Effects(self.moments(point))
 
+    def guided(self, guide: Guide) -> Self:
+        """For many draws near the mode."""
+        return replace(self, guide=guide, partitions={})
+
     def take(self, units: Array, factors: Array) -> Self:
         place = np.full(self.size, -1)
         place[units] = np.arange(len(units))
@@ -276,9 +269,16 @@ class GroupedLikelihood(IndependentUnits):
             grouping=replace(self.grouping, codes=codes[rows], values=self.grouping.values[rows]),
             factors=self.factors[units] * factors,
             modes=self.modes[:, units],
-            guide=self.guide and Guide(self.guide.moments.take(units), self.guide.is_steady[units]),
+            guide=self.guide and self.guide.take(units),
             partitions={},
         )
+
+
+def _within_limits(wanted: Array) -> tuple[int, ...]:
+    counts = np.ceil(wanted.clip(max=_MOST_NODES_AN_EFFECT)).astype(int).tolist()
+    while prod(counts) > _MOST_NODES:
+        counts[np.argmax(counts)] -= 1
+    return tuple(counts)
 
 
 def information_terms(own: Derivatives) -> InformationTerms:

@@ -25,6 +25,10 @@ class Normals(NamedTuple):
     mean: Array
     root: Array
 
+    def under(self, draws: slice) -> Normals:
+        """If there is but one draw, it serves for all."""
+        return self if self.mean.shape[-1] == 1 else Normals(self.mean[..., draws], self.root[..., draws])
+
 
 @dataclass(frozen=True)
 class Moments:

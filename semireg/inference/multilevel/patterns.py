@@ -25,6 +25,8 @@ _FEWEST_PATTERNS, _MOST_PATTERNS, _MOST_COLUMNS = 4, 24, 96
 _REACH = 2.0  # patterns are learnt from draws with so many times the posterior's spread
 _MODE_WEIGHT = 1e3  # it puts the mode itself among the patterns
 _TYPICAL_GROUPS = 48  # that stand for all in the volume
+_MOST_DRAWN = 32  # patterns
+_WIDENING = 0.25  # of their draws, over the root of their number, since the tails are longer than normal
 _STEP = 0.01  # of a forward difference in a log scale
 _LEAST_INFORMATION = 1e-7  # about a pattern, as a share of the most
 
@@ -165,6 +167,19 @@ class Patterns:
         value += (weights - self.centre) @ self.tilt
         value -= ((spherical**2).sum(1) + np.linalg.slogdet(precision)[1]) / 2
         return Solved(weights, value, stretch, factor, estimate, precision, spherical)
+
+    @property
+    def can_be_drawn(self) -> bool:
+        """Whether they span all the effects, and are so few that ``drawn`` gives even weights."""
+        return len(self.centre) <= _MOST_DRAWN and not any(own.share for own in self.groupings)
+
+    def drawn(self, solved: Solved, rng: np.random.Generator) -> Solved:
+        """With weights drawn about those, and the log of their prior over their density as ``value``."""
+        lower, size = np.linalg.cholesky(solved.precision), len(self.centre)
+        normals, wider = rng.standard_normal(solved.spherical.shape), 1 + _WIDENING / np.sqrt(size)
+        spherical = solved.spherical + np.linalg.solve(lower.mT, wider * normals[..., None])[..., 0]
+        value = (normals**2 - spherical**2).sum(1) / 2 - np.log(np.linalg.diagonal(lower) / wider).sum(1)
+        return solved._replace(weights=np.matvec(solved.factor, spherical) / solved.stretch, value=value)
 
     def pull_back(
         self, expansion: Expansion, theta: Array, solved: Solved, by_weights: Array
