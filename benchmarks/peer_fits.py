@@ -14,7 +14,7 @@ import pandas as pd
 from common import timed
 
 
-def bambi_draws(data, formula, sd, clock="process_time"):
+def bambi_draws(data, formula, sd, clock="process_time", chains=4):
     """The seconds of a warm fit, and (chains, draws, coefficients)."""
     import bambi
 
@@ -23,7 +23,12 @@ def bambi_draws(data, formula, sd, clock="process_time"):
         priors = {"Intercept": prior, "common": prior}
         model = bambi.Model(formula, data, family="bernoulli", priors=priors, center_predictors=False)
         return model.fit(
-            inference_method="nutpie", chains=4, cores=1, progressbar=False, random_seed=0, **options
+            inference_method="nutpie",
+            chains=int(chains),
+            cores=1,
+            progressbar=False,
+            random_seed=0,
+            **options,
         )
 
     work(draws=2, tune=2)

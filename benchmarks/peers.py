@@ -96,6 +96,7 @@ def isic_point():
 
 
 def isic_samplers():
+    """The peers run one chain, since each takes about a minute."""
     from cmdstanpy import CmdStanModel
 
     data, exact = isic(), isic_exact()
@@ -113,12 +114,12 @@ def isic_samplers():
             accuracy,
         )
 
-    elapsed, draws = run_peer("bambi_draws", data, FORMULA, 5)
+    elapsed, draws = run_peer("bambi_draws", data, FORMULA, 5, "process_time", 1)
     errors = limit_error(fit.conf_int(), exact), limit_error(limits_of(draws), exact)
     report(
         "`tmvi`, ISIC",
         quick,
-        "Bambi, nutpie",
+        "Bambi, nutpie, one chain",
         elapsed,
         "limits off by {:.2f} SD; peer {:.2f}".format(*errors),
     )
@@ -134,7 +135,7 @@ def isic_samplers():
         (Path(folder) / "data.json").write_text(json.dumps(inputs))
         model = CmdStanModel(exe_file=Path(folder) / "plain")
         elapsed, result = timed(
-            lambda: model.sample(Path(folder) / "data.json", seed=0, parallel_chains=1, show_progress=False),
+            lambda: model.sample(Path(folder) / "data.json", seed=0, chains=1, show_progress=False),
             1,
         )
     report_sampler("plain Stan", elapsed, result.draws()[..., -len(fit.params) :].swapaxes(0, 1))
