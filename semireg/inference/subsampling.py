@@ -95,7 +95,7 @@ def subsample(laplace: Laplace, rng: np.random.Generator) -> SubsampledLikelihoo
 
 def remainders(unit_values: Callable[[Array], Array], moves: Array, at_once: int = 1) -> Array:
     """The size of each unit's cubic term, by third differences along a few typical ``moves``."""
-    squares = 0.0
+    squares: Array = np.zeros(1)
     for part in chunks(len(moves), at_once):
         values = unit_values(np.kron(moves[part], [[1], [-1], [0.5], [-0.5]]))
         squares = squares + ((values.reshape(len(values), -1, 4) @ np.array([1, -1, -2, 2]) / 1.5) ** 2).sum(
