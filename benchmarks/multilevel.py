@@ -20,7 +20,7 @@ from semireg.inference.diagnostics import convergence
 SEED = 2  # the methods were tuned on seed 1
 PATIENCE = 21  # Bambi is stopped after so many times our seconds
 LIMITS = [0.025, 0.975]
-LONG_RUN = semireg.MCMC(draws=5000)
+LONG_RUN = semireg.MCMC(draws=10_000)
 
 
 def processor_time():
@@ -94,7 +94,7 @@ COVERAGE = {
     ("gaussian", "mle", 8, 0.4): 600,
     ("gaussian", "mle", 8, 0.1): 300,
     ("bernoulli", "mle", 25, 0.5): 300,
-    ("gaussian", "tmvi", 8, 0.4): 100,
+    ("gaussian", "tmvi", 8, 0.4): 400,
 }
 
 
@@ -246,6 +246,37 @@ def corner_cases(seed):
         yield from ((f"{name}, {family}", (*case, family)) for name, case in found.items())
 
 
+def small_cases(seed):
+    """Each one's formula, rows and options."""
+    rng, one, fives = np.random.default_rng(seed), "y ~ x + t + (1 | g)", in_groups(60, 5)
+
+    def classes(g, count):
+        data = table(rng, "gaussian", g, 1.0)
+        eta = rng.normal(0, 0.8, (g.max() + 1, count))[g] + np.outer(data.x, np.linspace(0, 1, count))
+        return one, data.assign(y=(eta + rng.gumbel(size=eta.shape)).argmax(1)), {"family": "multinomial"}
+
+    return {
+        "Binary, `(1 \\| g)`, 300 rows in 60 groups": (one, table(rng, "bernoulli", fives, 1.0), {}),
+        "The same with `(x \\| g)`": ("y ~ x + t + (x | g)", table(rng, "bernoulli", fives, 1.0, 0.5), {}),
+        "Gaussian, with `(1 \\| g)` in `sigma=` too": (
+            one,
+            table(rng, "gaussian", fives, 1.0),
+            {"family": "gaussian", "sigma": "~ x + (1 | g)"},
+        ),
+        "3 classes, 300 rows in 60 groups": classes(fives, 3),
+        "5 classes, 400 rows in 40 groups": classes(in_groups(40, 10), 5),
+        "7 classes, 1,000 rows in 100 groups": classes(in_groups(100, 10), 7),
+    }
+
+
+def small(part):
+    print_row("Case", "`tmvi`", "`mle`", header=True)
+    for name, (formula, data, options) in chosen(small_cases(SEED), part):
+        print_row(
+            name, *(seconds(fitting(formula, data, method, **options)[0]) for method in ("tmvi", "mle"))
+        )
+
+
 def corners(part):
     print_row("Case", "`tmvi`", "`mle`", "Peak MB", "Warnings", header=True)
     for name, (formula, data, family) in chosen(dict(corner_cases(SEED)), part):
@@ -270,6 +301,6 @@ if __name__ == "__main__":
         "y ~ x + (1 | g)", hard_cases(0)["Rare events in 100 patients"][2], "mle"
     )  # imports are not timed
     name, part = sys.argv[1:] + ["all", ""][len(sys.argv) - 1 :]
-    for study in (references, coverage, hard, glmer, bambi, corners, sampler):
+    for study in (references, coverage, hard, glmer, bambi, small, corners, sampler):
         if name in ("all", study.__name__):
             study(part)

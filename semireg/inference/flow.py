@@ -14,19 +14,24 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from scipy.optimize import Bounds, minimize
-from scipy.special import comb, log_expit
+from scipy.optimize import Bounds, minimize, nnls
+from scipy.special import comb, log_expit, ndtr
 
 from semireg.util.arrays import Array
 
 type LogDensity = Callable[[Array], tuple[Array, Array]]
 
-TOLERANCE = 1e-4  # of the ELBO, for each coordinate
+TOLERANCE, ROUGH = 1e-4, 1e-3  # of the ELBO, for each coordinate
 _STEPS_BY_ROUND = (10, *[25] * 10, *[100] * 10)
 _RECENT_STEPS = 4
 _LONGEST_SHAPE_STEP = 1.5  # in any of ``phi``, in one round
 _GRID = np.linspace(-8, 8, 1025)
 _MASS = np.exp(-(_GRID**2) / 2) / np.exp(-(_GRID**2) / 2).sum()
+# Where a density is taken along an axis, and where it is interpolated to find its quantiles.
+_ALONG, _FINELY = (3 * np.sinh(np.linspace(-2.3, 2.3, count)) for count in (97, 1025))
+_MATCHED = slice(288, 737, 8)  # the points of the grid, up to 3.5, at which a flow is matched to those
+_LEAST_SLOPE, _SMOOTHING = 0.1, 0.06  # of such a flow's coefficients; a search hardly moves a tiny one
+_NEGLIGIBLE = -50.0  # a log density, beside its peak
 
 
 def _bernstein(z: Array, degree: int) -> Array:
@@ -94,6 +99,28 @@ class Flow:
     linear_map: Array
     phi: Array
 
+    @classmethod
+    def identity(cls, size: int, degree: int) -> Flow:
+        return cls(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
+
+    def shaped(self, log_density: Callable[[Array], Array], axes: Array) -> Flow:
+        """With each of these ``axes`` given the quantiles of the density along it, where the others are 0."""
+        shift, phi = self.shift.copy(), self.phi.copy()
+        curves, z = _tables(phi.shape[1] - 1)[1][_MATCHED], _GRID[_MATCHED]
+        with np.errstate(all="ignore"):
+            logs = log_density(np.kron(self.linear_map.T[axes], _ALONG[:, None])).reshape(len(axes), -1)
+        logs = np.nan_to_num(logs, nan=-np.inf, posinf=-np.inf)
+        logs = (logs - logs.max(1, keepdims=True)).clip(_NEGLIGIBLE)
+        masses = np.exp([np.interp(_FINELY, _ALONG, own) for own in logs]) * np.gradient(_FINELY)
+        weights = np.exp(-(z**2) / 8)  # the tails count for more than their mass
+        design = np.vstack([curves * weights[:, None], _SMOOTHING * np.diff(np.eye(phi.shape[1]), axis=0)])
+        for axis, mass in zip(axes, masses / masses.sum(1, keepdims=True), strict=True):
+            mean, quantiles = mass @ _FINELY, np.interp(ndtr(z), mass.cumsum() - mass / 2, _FINELY)
+            shift += mean * self.linear_map[:, axis]
+            rest = (quantiles - mean - _LEAST_SLOPE * curves.sum(1)) * weights
+            phi[axis] = np.log(_LEAST_SLOPE + nnls(design, np.pad(rest, (0, len(design) - len(rest))))[0])
+        return Flow(shift, self.linear_map, phi)
+
     def _on_grid(self) -> tuple[Array, Array]:
         slopes, curves, _ = _tables(self.phi.shape[1] - 1)
         return slopes @ np.exp(self.phi.T), curves @ np.exp(self.phi.T)
@@ -131,7 +158,7 @@ def fit_flow(
     It has also converged once a few steps in a row have gained less than ``least_gain`` in all.
     """
     size = z.shape[1]
-    flow = start or Flow(np.zeros(size), np.eye(size), np.zeros((size, degree + 1)))
+    flow = start or Flow.identity(size, degree)
     slopes, curves = (_every_curve(table, z.T) for table in _tables(degree)[:2])
     for steps in _STEPS_BY_ROUND:
         # Each round works in the coordinates of the fit so far, where the problem is well scaled again.

@@ -7,6 +7,7 @@ from semireg.inference.laplace import Laplace
 from semireg.util.arrays import Array
 
 _LIMITS = (0.025, 0.975)
+_NEARBY = np.linspace(-0.01, 0.01, 7)
 _LIMIT_SE = 2.7  # of such a quantile of a normal variable, in its SDs, times the root of the draws
 _ROWS_CHECKED = 16
 
@@ -41,11 +42,18 @@ def kurtosis(values: Array) -> Array:
 
 
 def limit_error(values: Array, weights: Array) -> float:
-    """The most that weighting moves a 95% limit of any column, in SDs, less two Monte Carlo errors."""
+    """The most that weighting moves a 95% limit of any column, in SDs, less two Monte Carlo errors.
+
+    Each move is the mean over nearby quantiles, since a single one jumps from draw to draw.
+    """
     order = np.argsort(values, axis=0)
     ordered, mass = np.take_along_axis(values, order, 0), weights[order].cumsum(0)
     columns, count = np.arange(values.shape[1]), len(values)
-    moves = [ordered[(mass < limit).sum(0), columns] - ordered[int(limit * count)] for limit in _LIMITS]
+
+    def move(share: float) -> Array:
+        return ordered[(mass < share).sum(0), columns] - ordered[int(share * count)]
+
+    moves = [np.mean([move(limit + step) for step in _NEARBY], axis=0) for limit in _LIMITS]
     noise = _LIMIT_SE * np.sqrt(max(1 / effective_size(weights) - 1 / count, 0))
     return float((np.abs(moves) / values.std(0).clip(1e-300)).max() - 2 * noise)
 

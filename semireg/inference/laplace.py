@@ -12,6 +12,7 @@ from semireg.inference.layout import Layout
 from semireg.inference.likelihood import Likelihood, QuadraticApproximation, RowLikelihood
 from semireg.inference.merging import likelihood_of
 from semireg.inference.multilevel.moments import Effects
+from semireg.inference.multilevel.start import gaussian_start
 from semireg.inference.regression import Regression
 from semireg.inference.uninformed import informed, uninformed, widened_laplace
 from semireg.util.arrays import Array
@@ -153,6 +154,8 @@ def _start(regression: Regression, likelihood: Likelihood, prior: BlockPrior) ->
     layout = regression.layout
     origin = np.zeros(layout.size)
     origin[layout.linear], origin[layout.scales] = regression.start, regression.scales_start
+    if regression.groupings and regression.family.least_squares:
+        return gaussian_start(regression, origin)
     is_large = (
         likelihood.size * len(regression.membership) > _MANY_ROWS and likelihood.size >= 3 * _SAMPLED_ROWS
     )

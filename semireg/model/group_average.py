@@ -45,9 +45,8 @@ class GroupAverage(Record, tag="group_average"):
     def variances(self, part: RandomPart, parameters: Array, random: Array | None) -> Array:
         """Those to average over, shaped as ``part.variances``. It is the delta method."""
         central, drawn = (part.variances(own, random) + _TINY for own in (self.centre[None], parameters))
-        return (
-            self.ratios[:, None, None, None] * central * (1 + np.log(drawn / central) * self.normal).clip(0)
-        )
+        growth = (1 + np.log(drawn / central)).clip(0) if self.normal else np.ones_like(drawn)
+        return self.ratios[:, None, None, None] * central * growth
 
     def matched(
         self, family: Family, response: Response, eta: Array, aux: Array, variances: Array, codes: Array
@@ -61,22 +60,20 @@ class GroupAverage(Record, tag="group_average"):
         # Each of these rows stands for a run of neighbours.
         order = np.argsort(eta + total / 2)
         starts = np.arange(0, len(eta), 1 + len(eta) // _MOST_ROWS)
-        points, squares = np.add.reduceat([eta[order], total[order]], starts, 1) / np.diff(
-            starts, append=len(eta)
-        )
+        run_lengths = np.diff(starts, append=len(eta))
+        points, squares = np.add.reduceat([eta[order], total[order]], starts, 1) / run_lengths
         spread = np.sqrt(squares)[:, None]
 
         def excess(shift: float, weights: Array) -> float:
+            """The log of the mean prediction over the observed mean."""
             found = family.mean(points[:, None] + shift, aux, spread).reshape(-1, len(points))
             predicted = family.expected_value(found.T) @ np.add.reduceat(weights[order], starts)
             return float(np.log(max(predicted, 1e-300) / (weights @ response.value)))
 
         # Far out on a random slope the observed mean is too noisy to judge by, so those rows count less.
         steady = response.weights * np.exp(total.min() - total).clip(_TINY)
-        by_row, by_group = (
-            excess(0.0, steady),
-            excess(0.0, steady / np.bincount(codes[:, 0], steady)[codes[:, 0]]),
-        )
+        by_row = excess(0.0, steady)
+        by_group = excess(0.0, steady / np.bincount(codes[:, 0], steady)[codes[:, 0]])
         # Where large groups differ from small ones, a new group's mean is rightly not that of the rows.
         off = float(np.median([0.0, by_row, by_group]))
         if counts.min() < FEW_GROUPS:

@@ -40,8 +40,7 @@ class RandomPart:
     def _covariances(self, parameters: Array) -> list[Array]:
         """Of each grouping: (effects, effects, draws)."""
         each = zip(self.terms, self.layout.covariance_spans, strict=True)
-        factors = (term.covariance.factor(parameters[:, span].T) for term, span in each)
-        return [stacks.times(factor, stacks.transposed(factor)) for factor in factors]
+        return [stacks.square(term.covariance.factor(parameters[:, span].T)) for term, span in each]
 
     def _on_rows(self, covariances: list[Array], random: Array | None) -> Array:
         if not self.terms:
@@ -56,9 +55,8 @@ class RandomPart:
 
     def mean_variances(self, parameters: Array, random: Array | None) -> Array:
         """Their mean over the draws, without that axis."""
-        return self._on_rows([own.mean(2, keepdims=True) for own in self._covariances(parameters)], random)[
-            ..., 0
-        ]
+        means = [own.mean(2, keepdims=True) for own in self._covariances(parameters)]
+        return self._on_rows(means, random)[..., 0]
 
     def scales(self, parameters: Array) -> dict[str, Array]:
         """The SDs and correlations that ``Fit.scales`` shows, for each draw."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from math import ceil
 from typing import Self
 
 import numpy as np
@@ -58,11 +59,12 @@ class GroupEffects(Record, tag="group_effects"):
         )
 
     def validate(self) -> None:
-        size, first = self._spans[-1].stop, self.root.shape[0] * self.root.shape[-1]
+        size, normal = self._spans[-1].stop, self.root.shape[0] * self.root.shape[-1]
+        rooted_groups = len(self.labels[0]) if normal else 0
         require(has_shape(self.mean, size) and has_shape(self.slope, size, self.slope.shape[-1]), "groups")
-        require(has_shape(self.root, *self.dimensions[:1] * 2, len(self.labels[0]) * bool(first)), "groups")
+        require(has_shape(self.root, self.dimensions[0], self.dimensions[0], rooted_groups), "groups")
         require(
-            len(self.residuals) and has_shape(self.residuals, len(self.residuals), size - first), "groups"
+            len(self.residuals) and has_shape(self.residuals, len(self.residuals), size - normal), "groups"
         )
         require(np.isfinite(self._to_residuals.data).all(), "groups")
 
@@ -116,7 +118,7 @@ class GroupEffects(Record, tag="group_effects"):
         found = slope @ posterior.draws.T + (loadings @ self.mean - slope @ posterior.mean)[:, None]
         if self.residuals.size:
             residuals = loadings @ self._to_residuals @ self._residual_rows
-            found += np.tile(residuals, -(-count // len(self.residuals)))[:, :count]
+            found += np.tile(residuals, ceil(count / len(self.residuals)))[:, :count]
         if self.root.size:
             first, size = codes[:, 0], len(self.root)
             sds = np.einsum("ri,ijr->rj", columns[:, :size] * (first >= 0)[:, None], self.root[..., first])

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from semireg.data.table import Levels, Table
 from semireg.errors import SemiregError, listing
@@ -21,7 +22,7 @@ from semireg.terms.base import TERMS, Columns, Description, FitContext, Learner,
 from semireg.terms.coding import INTERCEPT, Evaluated, full_rank_codings, product_names
 from semireg.terms.group_effects import group_levels
 from semireg.terms.linear import Product, column_owners, raw_columns
-from semireg.util.arrays import Array, spans
+from semireg.util.arrays import Array
 from semireg.util.notices import Notice
 from semireg.util.records import Record, has_shape, require
 
@@ -71,7 +72,8 @@ class VaryingColumns(Record, tag="varying_columns"):
         if (constant := is_slope & (ranges <= np.spacing(np.abs(means)))).any():
             names = listing(np.array(found.names)[constant])
             raise SemiregError(f"{names} in {call.label} is constant in the rows used. Remove it.")
-        shift = means * is_slope * (call.correlated and not is_slope.all())
+        is_centred = is_slope & (call.correlated and not is_slope.all())
+        shift = np.where(is_centred, means, 0.0)
         is_category = np.array([owner.is_categorical for owner in column_owners(products)])
         sizes = np.sqrt(table.average((raw - shift) ** 2))
         return replace(
@@ -130,10 +132,7 @@ class RandomEffects(Term, tag="term.random_effects"):
 
     @cached_property
     def to_user(self) -> Array:
-        result = np.zeros((len(self.predictors),) * 2)
-        for part, span in zip(self.parts, spans(len(part.names) for part in self.parts), strict=True):
-            result[span, span] = part.to_user
-        return result
+        return block_diag(*(part.to_user for part in self.parts))
 
     @cached_property
     def _named(self) -> list[tuple[str, str]]:

@@ -15,6 +15,7 @@ from semireg.inference.multilevel.block_matrix import BlockInverse, BlockPattern
 from semireg.inference.multilevel.covariance import Covariance
 from semireg.inference.multilevel.guide import Guide
 from semireg.inference.multilevel.stand_in import stand_in
+from semireg.inference.multilevel.start import gaussian_start
 from semireg.inference.multilevel.variance_components import restricted_volume
 from semireg.inference.priors import correlation_prior
 from semireg.inference.quadrature import product_rule
@@ -156,6 +157,14 @@ def test_the_stand_in_saves_nodes_only_where_they_are_not_needed(terms, count, s
     theta, cheap = rng.multivariate_normal(laplace.mode, laplace.covariance, 40), stand_in(laplace, rng)
     assert cheap.sample.guide.is_laplace == is_laplace
     assert (cheap.values(theta) - laplace.likelihood.values(theta)).std() < 0.06
+
+
+@pytest.mark.parametrize("sd", [0.0, 1.0])
+def test_a_gaussian_model_starts_near_its_mode(sd):
+    data = table(np.random.default_rng(1), "gaussian", in_groups(400, 5), sd)
+    laplace = laplace_of("y ~ x + (1 | g)", data, "gaussian")
+    off = gaussian_start(laplace.regression, np.zeros(4)) - laplace.mode
+    assert (np.abs(off) < 2 * np.sqrt(laplace.covariance.diagonal())).all()
 
 
 def test_drawn_patterns_estimate_the_likelihood_without_bias():

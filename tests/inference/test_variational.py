@@ -61,6 +61,18 @@ def test_flow_density_is_that_of_its_transform():
         assert flow.log_density(z)[0] == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize("degree", [8, 200])
+def test_an_axis_takes_the_shape_of_the_density_along_it(degree):
+    def log_density(u):  # the second is the log of a half-normal variable, as an SD near zero is
+        return u[:, 1] - np.exp(2 * u[:, 1]) / 2 - u[:, 0] ** 2 / 2
+
+    levels = np.array([0.025, 0.5, 0.975])
+    z = np.tile(stats.norm.ppf(levels)[:, None], 2)
+    found = Flow.identity(2, degree).shaped(log_density, np.array([1])).transform(z)
+    assert_allclose(found[:, 0], z[:, 0], atol=1e-6)
+    assert_allclose(np.exp(found[:, 1]), stats.halfnorm.ppf(levels), atol=0.03)
+
+
 def worst_limit(fit, exact):
     limits, sd = exact
     return (np.abs(fit.conf_int().to_numpy() - limits) / sd[:, None]).max()

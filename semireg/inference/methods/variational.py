@@ -5,13 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, eigvalsh
+from scipy.linalg import eigvalsh
 from scipy.special import softmax
 
 from semireg.errors import check_count, check_flag
 from semireg.inference import hamiltonian
 from semireg.inference.diagnostics import pareto_k
-from semireg.inference.flow import TOLERANCE, Flow, fit_flow
+from semireg.inference.flow import ROUGH, TOLERANCE, Flow, fit_flow
+from semireg.inference.flow_start import covariance_axes, starting_flow
 from semireg.inference.importance import (
     effective_size,
     kurtosis,
@@ -24,7 +25,7 @@ from semireg.inference.importance import (
 from semireg.inference.laplace import Laplace
 from semireg.inference.methods.base import METHODS, Method, Run, Solution
 from semireg.inference.mixture import weighted_draws
-from semireg.inference.multilevel.stand_in import Quadratic, StandIn, stand_in
+from semireg.inference.multilevel.stand_in import StandIn, stand_in
 from semireg.inference.posterior import DRAWS, IndependentComponents, Posterior
 from semireg.inference.sampling import normal_draws, power_of_two, stratified_draws
 from semireg.inference.subsampling import SubsampledLikelihood, subsample
@@ -41,12 +42,13 @@ _CHEAP, _COSTLY = 1_000, 20_000
 _MOST_FIXED, _FEWEST_FIXED, _FEWEST_FIXED_IF_COSTLY = 2048, 256, 128
 _FIXED_A_COORDINATE = 4  # with fewer draws, the flow overfits them
 _CHECKED, _CHECKED_IF_COSTLY = 2048, 512  # fresh draws for the diagnostics
-_LEAST_GAIN_IF_MIXED = 0.015  # in the ELBO. Less than this is within the error of a mixed model's stand-in.
+# A mixed model's search stops at these gains in the ELBO, which are finer than its quadrature.
+_LEAST_GAIN, _LEAST_GAIN_IF_WEIGHTED = 0.002, 0.015
+_GOOD_START = 0.98  # an efficiency
 
 # With more parameters, the entries of a linear map would outnumber what any affordable draws can fit. The map
 # then stays the Laplace approximation's, and only each of its axes is moved, scaled and shaped.
 MANY_PARAMETERS = 80
-_ROUGH = 1e-3  # a tolerance that matches the noise of its fewer draws
 _NEAR_ENOUGH = 0.5  # an efficiency that is high for so many
 _LARGEST_MISFIT = 0.1  # the SD of the log weights, over the root of the parameters' number
 _FEWEST_EFFECTIVE = 400  # Hamiltonian draws
@@ -114,12 +116,17 @@ class TMVI(Method):
 
 
 class _Fitted(NamedTuple):
-    """``fault`` says what is wrong with the posterior's intervals, if anything."""
+    """``fault`` says what is wrong with the intervals, if anything. A limit is off by ``error`` SDs."""
 
     posterior: Posterior
     diagnostics: dict[str, float]
     converged: bool
-    fault: str
+    fault: str = ""
+    error: float = 0.0
+
+    @property
+    def efficiency(self) -> float:
+        return self.diagnostics["importance_efficiency"]
 
 
 @dataclass(frozen=True)
@@ -152,7 +159,7 @@ class _Problem:
 
     @property
     def _has_many_groups(self) -> bool:
-        """Then no funnel forms. Learnt blocks would make the first of two searches as slow as the second."""
+        """Then no funnel forms, and the weights are all but normal."""
         space = self.target.space
         return bool(self.laplace.regression.groupings) and not (len(space.funnel.centre) or len(space.log_sd))
 
@@ -161,29 +168,44 @@ class _Problem:
         """Then the weights are all but normal, given the learnt SDs."""
         return not self.laplace.regression.groupings and len(self.laplace.regression.design) >= _MANY_ROWS
 
-    def _search(self, degree: int) -> tuple[Flow, bool]:
-        """The flow, and whether it converged."""
-        laplace, space = self.laplace, self.target.space
-        fixed = (stratified_draws if self.is_large else normal_draws)(
-            self.count, space.size, self.run.seed + 1
-        )
-        diagonal, start = self.meanfield or self.is_large, None
+    def _tolerances(self, degree: int) -> tuple[float, float]:
+        """The ``tolerance`` and the ``least_gain`` of ``fit_flow``."""
+        is_rough = self.is_large or (len(self.target.space.log_sd) and self._has_many_rows)
+        tolerance = ROUGH if is_rough else TOLERANCE
+        if not self.laplace.regression.groupings:
+            return tolerance, 0.0
         if self._has_many_groups:
-            quadratic = Target(laplace, Quadratic.of(laplace), space)
-            start = fit_flow(quadratic.evaluate, fixed, degree, diagonal, _ROUGH / 2)[0]
-        elif len(space.log_sd):
-            start = _with_scales_fitted(space, fixed, degree)
-        is_rough = self.is_large or self._has_many_groups or (len(space.log_sd) and self._has_many_rows)
-        tolerance = _ROUGH if is_rough else TOLERANCE
-        least_gain = _LEAST_GAIN_IF_MIXED if laplace.regression.groupings and self.cost > _CHEAP else 0.0
-        with bar("variational fit", None, self.run.progress) as progress:
-            return fit_flow(
-                self.target.evaluate, fixed, degree, diagonal, tolerance, progress.update, start, least_gain
-            )
+            return ROUGH, _LEAST_GAIN
+        # Several SDs of few groups bend the posterior. Weights then mend the flow, and need only a rough one.
+        will_be_weighted = degree and len(covariance_axes(self.target)) > 1 and self.cost > _CHEAP
+        return tolerance, _LEAST_GAIN_IF_WEIGHTED if will_be_weighted else _LEAST_GAIN
 
     def fit(self, degree: int) -> _Fitted:
+        make_draws = stratified_draws if self.is_large else normal_draws
+        fixed, diagonal = (
+            make_draws(self.count, self.target.space.size, self.run.seed + 1),
+            self.meanfield or self.is_large,
+        )
+        start = starting_flow(self.target, fixed, degree, diagonal)
+        if (
+            degree and self._has_many_groups and not diagonal
+        ):  # a search would then often fit only its draws' noise
+            found = self._checked(start, converged=True, exact_enough=1.0)
+            if found.efficiency > _GOOD_START and found.error < _WORTH_CORRECTING:
+                return self._corrected(found, start)
+        tolerance, least_gain = self._tolerances(degree)
+        with bar("variational fit", None, self.run.progress) as progress:
+            flow, converged = fit_flow(
+                self.target.evaluate, fixed, degree, diagonal, tolerance, progress.update, start, least_gain
+            )
+        found = self._checked(flow, converged)
+        if self.meanfield:
+            return found
+        return self._corrected(found, flow) if degree else self._beside_a_flow(found)
+
+    def _checked(self, flow: Flow, converged: bool, exact_enough: float = _EXACT_ENOUGH) -> _Fitted:
+        """The flow's posterior, checked by fresh draws. Past that efficiency, no limit is checked."""
         laplace, target, space, seed = self.laplace, self.target, self.target.space, self.run.seed
-        flow, converged = self._search(degree)
         z = normal_draws(DRAWS, space.size, seed)
         posterior = _posterior(laplace, space, flow, flow.transform(z))
         log_weights = _check(target, flow, z[: _CHECKED if self.cost < _COSTLY else _CHECKED_IF_COSTLY])
@@ -193,19 +215,14 @@ class _Problem:
             # Weights over so many parameters degenerate even where each marginal is right.
             if log_weights.std() > _LARGEST_MISFIT * np.sqrt(space.size):
                 fault = "the posterior is far from normal, so a 95% limit may be off by 0.3 SD or more"
-        elif efficiency < _EXACT_ENOUGH:
+        elif efficiency < exact_enough:
             error = _limit_error(laplace, posterior.draws[: len(log_weights)], log_weights)
             fault = _off_by(error)
-        found = _Fitted(posterior, diagnostics, converged, fault)
-        if self.meanfield:
-            return found
-        if degree:
-            return self._corrected(found, flow, error)
-        return self._beside_a_flow(found)
+        return _Fitted(posterior, diagnostics, converged, fault, error)
 
-    def _corrected(self, found: _Fitted, flow: Flow, error: float) -> _Fitted:
+    def _corrected(self, found: _Fitted, flow: Flow) -> _Fitted:
         """With few events or groups the posterior bends, which no linear map follows. Weighted draws do."""
-        efficiency, size = found.diagnostics["importance_efficiency"], self.target.space.size
+        efficiency, size = found.efficiency, self.target.space.size
         if self.is_large:
             is_affordable = (self.cost - _COORDINATE_COST * size) * size < _HAMILTONIAN_BUDGET
             is_needed = found.fault or efficiency < _NEAR_ENOUGH
@@ -222,15 +239,14 @@ class _Problem:
         )
         if self._is_bent(flow, efficiency, has_settled_weights):
             return self._resampled(found, flow, _WEIGHTED_IF_BENT, DRAWS)
-        if error > (_WORTH_CORRECTING_IF_NEARLY_EXACT if has_settled_weights else _WORTH_CORRECTING):
+        if found.error > (_WORTH_CORRECTING_IF_NEARLY_EXACT if has_settled_weights else _WORTH_CORRECTING):
             return self._resampled(found, flow, _WEIGHTED_IF_OFF, DRAWS)
         return found
 
     def _is_bent(self, flow: Flow, efficiency: float, has_settled_weights: bool) -> bool:
         """A skewed axis is a sign of that, unless it is a log SD's on which the weights hardly depend."""
         space, skewness = self.target.space, flow.independent_components()[1]
-        free, of_groups = space.free_map.shape[1], len(self.laplace.mode[self.laplace.layout.covariance])
-        skewness[free - of_groups : free] = 0
+        skewness[covariance_axes(self.target)] = 0
         if has_settled_weights:
             skewness[len(space.origin) :] = 0
         if self.cost < _COSTLY_FOR_A_SIGN and np.abs(skewness).max(initial=0) > _SKEWED:
@@ -257,7 +273,7 @@ class _Problem:
         picked = resample(reported_values(self.laplace, theta), weights, min(kept, 2 * count), seed)
         posterior = Posterior.from_draws(theta[picked], self.laplace.block_sds(log_sds[picked]))
         diagnostics = found.diagnostics | {"khat": pareto_k(log_weights), "resampled_from": count}
-        return _Fitted(posterior, diagnostics, found.converged, "")
+        return _Fitted(posterior, diagnostics, found.converged)
 
     def _moved(self, found: _Fitted, flow: Flow) -> _Fitted:
         """By Hamiltonian chains that start at the flow's draws, if they give enough effective draws."""
@@ -281,11 +297,11 @@ class _Problem:
         if not ess > _FEWEST_EFFECTIVE:
             return found
         posterior = Posterior.from_draws(theta, self.laplace.block_sds(log_sds), len(chains))
-        return _Fitted(posterior, found.diagnostics | {"ess": ess}, found.converged, "")
+        return _Fitted(posterior, found.diagnostics | {"ess": ess}, found.converged)
 
     def _beside_a_flow(self, found: _Fitted) -> _Fitted:
         """A Gaussian's own weights cannot show a tail that its draws never reach, so a flow judges it."""
-        if found.fault or self.is_large or found.diagnostics["importance_efficiency"] > _EXACT_ENOUGH:
+        if found.fault or self.is_large or found.efficiency > _EXACT_ENOUGH:
             return found
         better = self.fit(TMVI().degree)
         error = limit_difference(
@@ -295,7 +311,7 @@ class _Problem:
 
 
 def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution:
-    posterior, diagnostics, converged, fault = _Problem.of(laplace, run, meanfield).fit(degree)
+    posterior, diagnostics, converged, fault, _ = _Problem.of(laplace, run, meanfield).fit(degree)
     notices: tuple[Notice, ...] = ()
     if meanfield and (ratio := _narrowest(posterior, laplace)) < _NARROW:
         text = (
@@ -311,17 +327,6 @@ def _solve(laplace: Laplace, run: Run, degree: int, meanfield: bool) -> Solution
         )
         notices = (Notice("poor_approximation", text),)
     return Solution(posterior, diagnostics, converged, notices)
-
-
-def _with_scales_fitted(space: Coordinates, fixed: Array, degree: int) -> Flow:
-    """A start in which the learnt SDs have their shape. That takes the most steps, and needs no rows."""
-    first = len(space.origin)
-    scales = fit_flow(space.scales_density, fixed[:, first:], degree, True, _ROUGH)[0]
-    return Flow(
-        np.append(np.zeros(first), scales.shift),
-        block_diag(np.eye(first), scales.linear_map),
-        np.vstack([np.zeros((first, degree + 1)), scales.phi]),
-    )
 
 
 def _narrowest(posterior: Posterior, laplace: Laplace) -> float:

@@ -17,6 +17,7 @@ from semireg.inference.multilevel.nodes import Derivatives, Part
 from semireg.util.arrays import Array
 
 _STEP = 1e-3  # of a second difference, in SDs of the link scale
+_LEAST_PIVOT = 1e-12  # as a share of the largest variance; a row's covariance may be singular
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,10 @@ class Cells:
         count = part.n_predictors
         middle = count * own.row_shares / _STEP**2 + trace[part.member] * part.weights[:, None] / 2
         by_rows, by_aux = (-total for total in own.totals(own.nodes.found, middle))
-        bent = eta + _STEP**2 / count * (self.from_rows.T @ moves).reshape(eta.shape)
-        for axis in stacks.transposed(stacks.cholesky(of_rows, least_pivot=1e-12 * of_rows.max())):
+        shifted = eta + _STEP**2 / count * (self.from_rows.T @ moves).reshape(eta.shape)
+        for axis in stacks.transposed(stacks.cholesky(of_rows, least_pivot=_LEAST_PIVOT * of_rows.max())):
             for step in (_STEP, -_STEP):
-                found = part.log_likelihood(bent + step * axis[..., None, None], own.nodes.aux)
+                found = part.log_likelihood(shifted + step * axis[..., None, None], own.nodes.aux)
                 more_rows, more_aux = own.totals(found, own.row_shares / (2 * _STEP**2))
                 by_rows, by_aux = by_rows + more_rows, by_aux + more_aux
         by_parameters = own.by_parameters(by_rows)

@@ -1,11 +1,12 @@
 """The covariance of one group's effects, as a function of unconstrained parameters."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy.linalg import block_diag
 
+from semireg.inference.multilevel import stacks
 from semireg.util.arrays import Array
 
 _IMAGINARY_STEP = 1e-30  # gives a derivative without cancellation
@@ -22,11 +23,11 @@ class Covariance:
 
     sizes: tuple[int, ...]
 
-    @property
+    @cached_property
     def dimension(self) -> int:
         return sum(self.sizes)
 
-    @property
+    @cached_property
     def n_parameters(self) -> int:
         return sum(size * (size + 1) // 2 for size in self.sizes)
 
@@ -40,7 +41,7 @@ class Covariance:
         """The row and column of each correlation, below the diagonal."""
         return np.argwhere(np.tril(self.related, -1))
 
-    @property
+    @cached_property
     def beta_shapes(self) -> Array:
         """Each partial correlation's prior is beta on (-1, 1) with this shape, and SDs have 0.
 
@@ -53,7 +54,7 @@ class Covariance:
         """The lower Cholesky factor: (parameters, ...) to (effects, effects, ...)."""
         size = self.dimension
         result = np.zeros((size, size, *parameters.shape[1:]), parameters.dtype)
-        result[range(size), range(size)] = np.exp(parameters[:size])
+        stacks.diagonal(result)[...] = np.exp(parameters[:size])
         for (i, j), value in zip(self.pairs, parameters[size:], strict=True):
             result[i, j] = result[i, i] * np.tanh(value)
             result[i, i] /= np.cosh(value)
@@ -71,35 +72,58 @@ class Covariance:
         moved = self.factor(parameters[:, None] + 1j * _IMAGINARY_STEP * steps)
         return np.moveaxis(moved.imag, 2, 0) / _IMAGINARY_STEP
 
-    def slopes(self, parameters: Array) -> Array:
-        """The derivative of the covariance by each parameter, at one point."""
-        half = self.factor_slopes(parameters) @ self.factor(parameters).T
+    def at(self, parameters: Array) -> CovarianceAt:
+        """With its derivatives, at one point."""
+        return _at(self, tuple(parameters))
+
+
+@dataclass(frozen=True)
+class CovarianceAt:
+    """The ``factor``, with its ``first`` and ``second`` derivatives along one and two leading axes."""
+
+    factor: Array
+    first: Array
+    second: Array
+
+    @cached_property
+    def whiten(self) -> Array:
+        """It turns effects into their spherical form."""
+        return np.linalg.inv(self.factor)
+
+    @property
+    def slopes(self) -> Array:
+        """The derivative of the covariance by each parameter."""
+        half = self.first @ self.factor.T
         return half + half.mT
 
-    def second_slopes(self, parameters: Array) -> Array:
-        """(parameters, parameters, effects, effects)"""
-        steps = _STEP * np.eye(len(parameters))
-        return np.array([self.slopes(parameters + s) - self.slopes(parameters - s) for s in steps]) / (
-            2 * _STEP
-        )
+    @property
+    def second_slopes(self) -> Array:
+        half = self.second @ self.factor.T + self.first[:, None] @ self.first.mT
+        return half + half.mT
 
-    def spherical_slopes(self, parameters: Array) -> Array:
+    @cached_property
+    def spherical_slopes(self) -> Array:
         """A matrix ``B`` for each parameter: the effects' log density has the slope ``v'Bv - tr B``."""
-        return np.linalg.solve(self.factor(parameters), self.factor_slopes(parameters))
+        return self.whiten @ self.first
 
-    def score(self, parameters: Array, squares: Array, count: float) -> Array:
+    def score(self, squares: Array, count: float) -> Array:
         """The gradient of the log density of ``count`` groups' effects, whose ``outer(v, v)`` sum to this."""
-        excess = squares - count * np.eye(self.dimension)
-        return np.einsum("kij,ij->k", self.spherical_slopes(parameters), excess)
+        return np.einsum("kij,ij->k", self.spherical_slopes, squares - count * np.eye(len(squares)))
 
-    def information(self, parameters: Array, squares: Array, count: float) -> Array:
+    def information(self, squares: Array, count: float) -> Array:
         """Minus the derivative of ``score``, with the effects held fixed."""
-        factor, result = self.factor(parameters), np.empty((len(parameters),) * 2)
-
-        def score_at(moved: Array) -> Array:
-            change = np.linalg.solve(self.factor(moved), factor)
-            return self.score(moved, change @ squares @ change.T, count)
-
-        for row, step in zip(result, _STEP * np.eye(len(parameters)), strict=True):
-            row[:] = (score_at(parameters - step) - score_at(parameters + step)) / (2 * _STEP)
+        slopes, excess = self.spherical_slopes, squares - count * np.eye(len(squares))
+        through_effects = np.einsum("kij,lij->kl", slopes + slopes.mT, slopes @ squares)
+        through_slopes = np.einsum(
+            "klij,ij->kl", slopes @ slopes[:, None] - self.whiten @ self.second, excess
+        )
+        result = through_effects + through_slopes
         return (result + result.T) / 2
+
+
+@lru_cache(maxsize=16)
+def _at(covariance: Covariance, parameters: tuple[float, ...]) -> CovarianceAt:
+    point, steps = np.array(parameters), _STEP * np.eye(len(parameters))
+    slopes = covariance.factor_slopes(point[:, None] + np.hstack([np.zeros((len(point), 1)), steps, -steps]))
+    ahead, behind = np.split(np.moveaxis(slopes[..., 1:], -1, 0), 2)
+    return CovarianceAt(covariance.factor(point), slopes[..., 0], (ahead - behind) / (2 * _STEP))

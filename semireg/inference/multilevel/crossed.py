@@ -18,6 +18,7 @@ from semireg.inference.likelihood import InformationTerms, Likelihood, Quadratic
 from semireg.inference.multilevel import stacks
 from semireg.inference.multilevel.block_matrix import BlockInverse, BlockPattern
 from semireg.inference.multilevel.cells import Cells
+from semireg.inference.multilevel.covariance import CovarianceAt
 from semireg.inference.multilevel.grouped import MOST_EFFECTS, GroupedLikelihood, information_terms
 from semireg.inference.multilevel.grouping import Grouping, nested, sparse
 from semireg.inference.multilevel.moments import Effects, Moments
@@ -130,9 +131,11 @@ class CrossedLikelihood(Likelihood):
         each = zip(self.others, spans(own.size for own in self.others), strict=True)
         return [np.arange(span.start, span.stop).reshape(own.dimension, -1) for own, span in each]
 
-    def _each(self) -> Iterator[tuple[Grouping, Array, slice]]:
-        """Each grouping, with the places of its effects and of its covariance."""
-        return zip(self.others, self._places, self.layout.covariance_spans[-len(self.others) :], strict=True)
+    def _each(self, point: Array) -> Iterator[tuple[Grouping, Array, slice, CovarianceAt]]:
+        """Each grouping, the places of its effects and of its covariance, and that covariance."""
+        covariance_spans = self.layout.covariance_spans[-len(self.others) :]
+        for grouping, places, span in zip(self.others, self._places, covariance_spans, strict=True):
+            yield grouping, places, span, grouping.covariance.at(point[span])
 
     @cached_property
     def _cells(self) -> dict[int, Cells]:
@@ -148,7 +151,7 @@ class CrossedLikelihood(Likelihood):
     def _conditional(self, point: Array, effects: Array) -> _Conditional:
         size, pattern = len(point), self._pattern
         value, gradient, information = 0.0, np.zeros(size), np.zeros((size, size))
-        squares: Array | float = 0.0
+        squares = np.zeros((self.inner.grouping.dimension,) * 2)
         score, cross, precision = (
             np.zeros(len(effects)),
             np.zeros((len(effects), size)),
@@ -159,16 +162,16 @@ class CrossedLikelihood(Likelihood):
             value += own.nodes.value.sum()
             gradient += own.group_scores.sum(0)
             information += among
-            squares = squares + own.squares
+            squares += own.squares
             score += cells.by_effects(own.expected_slopes[0])
             cross += cells.add_information(own, of_rows, pattern, precision)
         span, covariance = self.inner.span, self.inner.grouping.covariance
-        information[span, span] += covariance.information(point[span], np.asarray(squares), self.inner.size)
-        for grouping, places, span in self._each():
-            whiten = np.linalg.inv(grouping.covariance.factor(point[span]))
-            spherical, slopes = whiten @ effects[places], grouping.covariance.spherical_slopes(point[span])
+        information[span, span] += covariance.at(point[span]).information(squares, self.inner.size)
+        for grouping, places, span, prior in self._each(point):
+            whiten = prior.whiten
+            spherical, slopes = whiten @ effects[places], prior.spherical_slopes
             value += grouping.count * stacks.log_determinant(whiten) - np.vdot(spherical, spherical) / 2
-            gradient[span] += grouping.covariance.score(point[span], spherical @ spherical.T, grouping.count)
+            gradient[span] += prior.score(spherical @ spherical.T, grouping.count)
             score[places] -= whiten.T @ spherical
             cross[places, span] -= np.moveaxis(whiten.T @ (slopes + slopes.mT) @ spherical, 0, -1)
             pattern.add(precision, places[:, None], places, (whiten.T @ whiten)[..., None])
@@ -176,7 +179,7 @@ class CrossedLikelihood(Likelihood):
             effects, QuadraticApproximation(value, gradient, information), score, cross, precision
         )
 
-    def _climb(self, point: Array, start: Array) -> tuple[_Conditional, BlockInverse, Array]:
+    def _newton(self, point: Array, start: Array) -> tuple[_Conditional, BlockInverse, Array]:
         """Newton's method. Returns the last point, the inverse of ``S`` there, and the step that remains."""
         here = self._conditional(point, start)
         for _ in range(_MOST_STEPS):
@@ -211,16 +214,16 @@ class CrossedLikelihood(Likelihood):
         start = np.zeros(self._pattern.size)
         if near:  # far off, a line in the log scales leads astray
             start = near.effects + near.slope @ (point - near.point) / max(self._reach(point - near.point), 1)
-        here, covariance, step = self._climb(point, start)
+        here, covariance, step = self._newton(point, start)
         by_parameters, by_effects = np.zeros(len(point)), np.zeros(len(step))
         for own, cells in self._derivatives(point, here.effects + step):
             by_rows, direct = cells.volume_slopes(own, covariance)
             by_parameters += direct
             by_effects += cells.by_effects(by_rows)
-        for grouping, places, span in self._each():
-            whiten = np.linalg.inv(grouping.covariance.factor(point[span]))
+        for _, places, span, prior in self._each(point):
+            whiten = prior.whiten
             squares = whiten @ covariance.at(places[:, None], places).sum(-1) @ whiten.T
-            by_parameters[span] += grouping.covariance.score(point[span], squares, 0)
+            by_parameters[span] += prior.score(squares, 0)
         slope = -covariance.times(here.cross)
         fit = QuadraticApproximation(
             here.fit.value + covariance.log_determinant / 2 + step @ (by_effects + here.score / 2),
@@ -262,9 +265,8 @@ class CrossedLikelihood(Likelihood):
 
     def effects(self, point: Array) -> Effects:
         mode, others = self._mode(point), []
-        for grouping, places, span in self._each():
-            factor = grouping.covariance.factor(point[span])
-            whiten = np.linalg.inv(factor)
+        for _, places, _, prior in self._each(point):
+            factor, whiten = prior.factor, prior.whiten
             covariance = stacks.times(
                 whiten, stacks.times(mode.covariance.at(places[:, None], places), whiten.T)
             )
@@ -272,14 +274,11 @@ class CrossedLikelihood(Likelihood):
             others.append(Moments(point, self.layout.n_weights, factor, mean, covariance, slope))
         if not self.inner.grouping.dimension:
             return Effects(None, tuple(others), None, mode.covariance, mode.volume_slope)
-        links = []
-
-        def each() -> Iterator[Derivatives]:
-            for own, cells in self._derivatives(point, mode.effects):
-                links.append(cells.link(own, self.inner.size))
-                yield own
-
-        first = self.inner.moments(point, each())
+        links, moments = [], []
+        for own, cells in self._derivatives(point, mode.effects):
+            links.append(cells.link(own, self.inner.size))
+            moments.append(own.moments)
+        first = self.inner.joined_moments(point, moments)
         values, rows, columns = map(np.hstack, zip(*links, strict=True))
         link = sparse(values, rows, columns, (first.mean.size, len(mode.effects)))
         return Effects(first, tuple(others), link, mode.covariance, mode.volume_slope)
@@ -301,9 +300,9 @@ class CrossedLikelihood(Likelihood):
     def _priors(self, point: Array) -> Iterator[tuple[Array, Array, Array]]:
         """For groupings within clusters: the spherical effects, their slopes and their units."""
         mode, clusters = self._mode(point), self.units if self.clusters is None else self.clusters[self.units]
-        for grouping, places, span in self._each():
+        for grouping, places, _, prior in self._each(point):
             if nested(grouping.codes, clusters):
-                whiten = np.linalg.inv(grouping.covariance.factor(point[span]))
+                whiten = prior.whiten
                 slopes = stacks.apply(whiten, mode.slope[places, self.layout.weights])
                 units = self.units[np.unique(grouping.codes, return_index=True)[1]]
                 spherical = whiten @ mode.effects[places]

@@ -41,18 +41,18 @@ def effect_draws(likelihood: Likelihood, posterior: Posterior, sampled: bool, se
     mean = np.concatenate([own.effects.ravel() for own in each])
     slope = np.vstack([own.effect_slopes.reshape(own.mean.size, -1) for own in each])
     size = len(mean) - (first.mean.size if first else 0)  # of the others
-    is_whole = size * len(posterior.draws) <= _MOST_RESIDUALS
-    theta = posterior.draws if is_whole else posterior.draws[:FEW_DRAWS]
+    has_every_draw = size * len(posterior.draws) <= _MOST_RESIDUALS
+    theta = posterior.draws if has_every_draw else posterior.draws[:FEW_DRAWS]
     moves, residuals = (theta - posterior.mean).T, np.empty((0, len(theta)))
 
-    def is_bent(moments: Moments) -> bool:
-        return sampled and is_whole and moments.mean.shape[1] < FEW_GROUPS
+    def is_nonlinear(moments: Moments) -> bool:
+        return sampled and has_every_draw and moments.mean.shape[1] < FEW_GROUPS
 
-    def bent(moments: Moments, number: int, more: Array | float = 0.0) -> tuple[Array, Normals]:
+    def under_draws(moments: Moments, number: int, added_score: Array | float = 0.0) -> tuple[Array, Normals]:
         factor = layout.covariances[number].factor(theta[:, layout.covariance_spans[number]].T)
-        return factor[:, :, None], moments.given(theta, factor, more=more)
+        return factor[:, :, None], moments.given(theta, factor, added_score=added_score)
 
-    def off_line(found: Array, moments: Moments) -> Array:
+    def nonlinear_part(found: Array, moments: Moments) -> Array:
         return (found - moments.effects[..., None] - moments.effect_slopes @ moves).reshape(-1, len(theta))
 
     if effects.joint is not None and effects.volume_slope is not None:
@@ -63,20 +63,20 @@ def effect_draws(likelihood: Likelihood, posterior: Posterior, sampled: bool, se
         for number, (own, span) in enumerate(
             zip(effects.others, places, strict=True), int(first is not None)
         ):
-            if is_bent(own):
-                factor, given = bent(own, number)
-                residuals[span] += off_line(stacks.apply(factor, given.mean), own)
+            if is_nonlinear(own):
+                factor, given = under_draws(own, number)
+                residuals[span] += nonlinear_part(stacks.apply(factor, given.mean), own)
 
     root, link = np.empty((*each[0].factor.shape, 0)), csr_array((0, len(residuals)))
-    if first and is_bent(first):
-        more: Array | float = 0.0
+    if first and is_nonlinear(first):
+        added_score: Array | float = 0.0
         if effects.link is not None:
-            more = (effects.score_link() @ (residuals + slope[first.mean.size :] @ moves)).reshape(
+            added_score = (effects.score_link() @ (residuals + slope[first.mean.size :] @ moves)).reshape(
                 *first.mean.shape, -1
             )
-        factor, given = bent(first, 0, more)
+        factor, given = under_draws(first, 0, added_score)
         spherical = given.mean + stacks.apply(given.root, _centred(rng.standard_normal(given.mean.shape)))
-        residuals = np.vstack([off_line(stacks.apply(factor, spherical), each[0]), residuals])
+        residuals = np.vstack([nonlinear_part(stacks.apply(factor, spherical), each[0]), residuals])
     elif first:
         root = stacks.times(first.factor, first.root)
         if effects.link is not None:

@@ -41,7 +41,8 @@ class Bend:
     def of(cls, laplace: Laplace, free_map: Array) -> Bend:
         layout, is_relative = laplace.layout, laplace.regression.family.least_squares
         to_moves = np.eye(layout.size)[layout.log_sds]
-        to_moves[:, layout.aux] = -1.0 * is_relative
+        if is_relative:
+            to_moves[:, layout.aux] = -1.0
         covariances = free_map @ (to_moves @ free_map).T
         slopes = covariances @ newton.inverse(to_moves @ covariances)
         slopes[layout.covariance] = 0

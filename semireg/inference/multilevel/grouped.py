@@ -3,6 +3,7 @@
 With rare events and small groups, Laplace's method gets the effects' SD wrong, and quadrature does not.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,7 +25,7 @@ from semireg.inference.multilevel.grouping import Grouping
 from semireg.inference.multilevel.guide import ADAPTIVE_NODES, Guide, link_widths, pooled_widths
 from semireg.inference.multilevel.integrals import Integrand
 from semireg.inference.multilevel.moments import Effects, Moments, Normals
-from semireg.inference.multilevel.nodes import Derivatives, Nodes, Part
+from semireg.inference.multilevel.nodes import Derivatives, Nodes, Part, PartMoments
 from semireg.util.arrays import Array, chunks
 
 MOST_EFFECTS = 4  # in a group; with more, even three nodes for each are too many
@@ -33,9 +34,10 @@ _MOST_NODES, _MOST_NODES_AN_EFFECT = 405, 45
 _FOR_GRADIENTS, _FOR_INFORMATION = 2, 3
 _USUAL_NODES = 7  # for each effect, by which the work is divided into parts
 # Tolerances for the effects' mode, as the squared length of the last step in their SDs.
-_ROUGH_MODE, _MODE_FOR_LAPLACE, _EXACT_MODE = 0.1, 1e-4, 1e-9
+_ROUGH_MODE, _MODE_FOR_LAPLACE, _MODE_FOR_ESTIMATES = 0.1, 1e-4, 1e-3
 _MOST_GUIDED_STEPS = 20  # a draw that needs more lies too far out to count
 _SEARCH_COST, _LAPLACE_COST = 3, 8  # in nodes: of finding the modes roughly, and of Laplace's method
+_RECENT = 4  # points of expansion whose moments are kept
 _FEWEST_ROWS, _USUAL_DRAWS = 32, 32  # worked on at a time
 
 
@@ -70,7 +72,7 @@ class GroupedLikelihood(IndependentUnits):
     def groupings(self) -> tuple[Grouping, ...]:
         return (self.grouping,) if self.grouping.dimension else ()
 
-    @property
+    @cached_property
     def span(self) -> slice:
         """The place of the grouping's covariance among the parameters."""
         start = self.layout.covariance.start
@@ -142,7 +144,7 @@ class GroupedLikelihood(IndependentUnits):
         about = self._placement(integrand, theta)
         is_laplace = self.guide is not None and self.guide.is_laplace
         counts = self._counts(integrand, about)
-        count = (1 + 2 * len(counts) * with_gradient) if is_laplace else prod(counts)
+        count = (1 + 2 * len(counts) if with_gradient else 1) if is_laplace else prod(counts)
         for few in chunks(len(theta), 2 * TILE // (integrand.base[..., 0].size * count)):
             own, normals = integrand.under(few), about.under(few)
             yield (
@@ -154,7 +156,7 @@ class GroupedLikelihood(IndependentUnits):
         """The normal distributions about which the nodes lie."""
         guide, groups = self.guide, integrand.part.groups
         if guide is None:
-            found = integrand.modes(self.modes[:, groups, None], _EXACT_MODE)
+            found = integrand.modes(self.modes[:, groups, None], _MODE_FOR_ESTIMATES)
             if len(theta) == 1 and np.isfinite(found.mean).all():
                 self.modes[:, groups] = found.mean[..., 0]
             return found
@@ -205,7 +207,7 @@ class GroupedLikelihood(IndependentUnits):
 
     def derivatives(self, point: Array) -> Iterator[Derivatives]:
         """Of each part."""
-        slopes = self.grouping.covariance.spherical_slopes(point[self.span])
+        slopes = self.grouping.covariance.at(point[self.span]).spherical_slopes
         for _, nodes in self._integrate(point[None]):
             designs, factors = self._designs(nodes.part), self.factors[nodes.part.groups]
             yield Derivatives(nodes, self.layout, designs, self.predictor_columns, slopes, self.span, factors)
@@ -221,32 +223,41 @@ class GroupedLikelihood(IndependentUnits):
         return found._replace(information=found.information[weights, weights])
 
     def _expand(self, point: Array, with_aux: bool) -> QuadraticApproximation:
+        size = self.grouping.dimension
         value, gradient, information = 0.0, np.zeros(len(point)), np.zeros((len(point),) * 2)
-        squares: Array | float = 0.0
+        squares, moments = np.zeros((size, size)), []
         for own in self.derivatives(point):
             value += own.factors @ own.nodes.value[:, 0]
             gradient += own.factors @ own.group_scores
             information += own.information(with_aux)[0]
-            squares = squares + own.squares
-        span, covariance = self.span, self.grouping.covariance
-        information[span, span] += covariance.information(
-            point[span], np.asarray(squares), self.factors.sum()
-        )
+            squares += own.squares
+            moments.append(own.moments)
+        covariance = self.grouping.covariance.at(point[self.span])
+        information[self.span, self.span] += covariance.information(squares, self.factors.sum())
+        self._recent.append(self.joined_moments(point, moments))
         return QuadraticApproximation(float(value), gradient, information)
 
     def information_terms(self, point: Array) -> InformationTerms:
         return InformationTerms.joined([information_terms(own) for own in self.derivatives(point)])
 
-    def moments(self, point: Array, each: Iterator[Derivatives] | None = None) -> Moments:
-        """Of the effects, from ``each`` part's derivatives at ``point``."""
-        means, covariances, slopes = [], [], []
-        for own in each or self.derivatives(point):
-            means.append(own.mean)
-            covariances.append(np.einsum("ign,jgn->ijg", own.effect_deviations, own.effect_deviations))
-            slopes.append((own.effect_deviations.swapaxes(0, 1) @ own.deviations).swapaxes(0, 1))
-        factor = self.grouping.covariance.factor(point[self.span])
+    @cached_property
+    def _recent(self) -> deque[Moments]:
+        """The moments at the last few points of expansion, which is where they are mostly asked for."""
+        return deque(maxlen=_RECENT)
+
+    def joined_moments(self, point: Array, each: list[PartMoments]) -> Moments:
+        """Of all the groups, from those of ``each`` part at ``point``."""
+        means, covariances, slopes = zip(*each, strict=True)
+        factor = self.grouping.covariance.at(point[self.span]).factor
         arrays = np.hstack(means), np.concatenate(covariances, axis=2), np.hstack(slopes)
-        return Moments(point, self.layout.n_weights, factor, *arrays)
+        return Moments(point.copy(), self.layout.n_weights, factor, *arrays)
+
+    def moments(self, point: Array) -> Moments:
+        """Of the effects."""
+        for found in reversed(self._recent):
+            if np.array_equal(found.point, point):
+                return found
+        return self.joined_moments(point, [own.moments for own in self.derivatives(point)])
 
     def effects(self, point: Array) -> Effects:
         return Effects(self.moments(point))

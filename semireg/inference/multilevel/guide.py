@@ -64,7 +64,7 @@ def pooled_widths(widths: Array) -> Array:
 def is_steady(moments: Moments, layout: Layout, mode: Array, moves: Array) -> Array:
     """Whether the first grouping's spherical effects keep their mean and their spread under these moves."""
     covariance, span = layout.covariances[0], layout.covariance_spans[0]
-    stretches = np.tensordot(covariance.spherical_slopes(mode[span]), moves[:, span], (0, 1))
+    stretches = np.tensordot(covariance.at(mode[span]).spherical_slopes, moves[:, span], (0, 1))
     shifts = moments.slope @ moves.T - stacks.apply(stretches[:, :, None], moments.mean[..., None])
     shifts = stacks.apply(stacks.transposed(stacks.inverse_root(moments.covariance))[..., None], shifts)
     informed = stacks.identity_like(moments.covariance) - moments.covariance

@@ -88,21 +88,18 @@ class Integrand(NamedTuple):
         The gradient of the log volume is half the second difference of the gradient along each axis, taken
         after allowing for the shift of the effects' mean from their mode (Tierney and Kadane 1986).
         """
-        size = len(modes.mean) * with_gradient
-        points = _STEP * np.hstack(
-            [np.zeros((len(modes.mean), 1)), np.kron(np.eye(len(modes.mean)), [1, -1])]
-        )
-        spherical = _placed(modes, points[:, : 1 + 2 * size])
+        size = len(modes.mean)
+        steps = _STEP * np.kron(np.eye(size), [1, -1]) if with_gradient else np.empty((size, 0))
+        spherical = _placed(modes, np.hstack([np.zeros((size, 1)), steps]))
         eta, aux, found = self._at(spherical)
         value = self._log_joint(spherical, found)[:, 0] + stacks.log_determinant(modes.root)
         if not with_gradient:
             return Nodes(self.part, value, spherical, np.ones_like(value[:, None]), eta, aux, found)
         weights = np.append(-2 * size, np.ones(2 * size))[:, None] / (2 * _STEP**2)
-        bend = stacks.apply(
-            stacks.transposed(self.factor)[:, :, None], self.part.score((found.by_eta * weights).sum(2))
-        )
+        by_effects = self.part.score((found.by_eta * weights).sum(2))
+        shift = stacks.solve(modes.root, stacks.apply(stacks.transposed(self.factor)[:, :, None], by_effects))
         # Moving the outer nodes by so little adds the slope along that shift to their second difference.
-        spherical[:, :, 1:] += _STEP**2 / size * stacks.solve(modes.root, bend)[:, :, None]
+        spherical[:, :, 1:] += _STEP**2 / size * shift[:, :, None]
         weights[0] += 1
         return Nodes(
             self.part, value, spherical, np.broadcast_to(weights, spherical.shape[1:]), *self._at(spherical)

@@ -81,12 +81,11 @@ class Moments:
     @property
     def effective_parameters(self) -> Array:
         """How many of each column's effects the data determine."""
-        return (1 - np.einsum("iig->ig", self.covariance)).sum(1)
+        return (1 - stacks.diagonal(self.covariance)).sum(1)
 
     @cached_property
     def _precision(self) -> Array:
-        root = stacks.inverse_root(self.covariance)
-        return stacks.times(root, stacks.transposed(root))
+        return stacks.square(stacks.inverse_root(self.covariance))
 
     @cached_property
     def data_precision(self) -> Array:
@@ -116,14 +115,14 @@ class Moments:
         return np.linalg.inv(typical + _LEAST_PRECISION * self._whiten.T @ self._whiten)
 
     def given(
-        self, theta: Array, factor: Array, groups: slice = slice(None), more: Array | float = 0.0
+        self, theta: Array, factor: Array, groups: slice = slice(None), added_score: Array | float = 0.0
     ) -> Normals:
         """The posterior under other parameters, (draws, parameters), with their ``factor``.
 
-        ``more`` is added to the score.
+        ``added_score`` is what the other groupings' effects add to the score.
         """
         moves = (theta - self.point)[:, : self.width].T
-        score = self.score[:, groups, None] + self.score_slope[:, groups] @ moves + more
+        score = self.score[:, groups, None] + self.score_slope[:, groups] @ moves + added_score
         root = stacks.posterior_root(self.data_precision[:, :, groups, None], factor[:, :, None])
         return Normals(stacks.solve(root, stacks.apply(stacks.transposed(factor)[:, :, None], score)), root)
 

@@ -45,12 +45,13 @@ class NaturalCoordinates:
     def _values(self, parameters: Array) -> Array:
         """Of (parameters, ...), and shaped alike."""
         residual, *places = spans([int(self.is_relative), *(own.n_parameters for own in self.covariances)])
-        found, ratio = [parameters[residual]], np.exp(2 * (parameters[0] - self.centre[0]) * self.is_relative)
+        found, ratio = [parameters[residual]], np.ones_like(parameters[0])
+        if self.is_relative:
+            ratio = np.exp(2 * (parameters[0] - self.centre[0]))
         for covariance, noise, span in zip(self.covariances, self.noises, places, strict=True):
-            factor = covariance.factor(parameters[span])
-            total = stacks.times(factor, stacks.transposed(factor))
-            lower = stacks.cholesky(total + np.multiply.outer(noise * covariance.related, ratio))
-            diagonal, (rows, columns) = np.einsum("ii...->i...", lower), covariance.pairs.T
+            of_effects = stacks.square(covariance.factor(parameters[span]))
+            lower = stacks.cholesky(of_effects + np.multiply.outer(noise * covariance.related, ratio))
+            diagonal, (rows, columns) = stacks.diagonal(lower), covariance.pairs.T
             found += [np.log(diagonal), lower[rows, columns] / diagonal[columns]]
         return np.concatenate(found)
 

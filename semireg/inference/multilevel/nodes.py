@@ -135,6 +135,14 @@ class Nodes(NamedTuple):
     found: LogLikelihood
 
 
+class PartMoments(NamedTuple):
+    """A part's share of the arrays of ``Moments``."""
+
+    mean: Array
+    covariance: Array
+    slope: Array
+
+
 @dataclass(frozen=True)
 class Derivatives:
     """Of a part's integrals at one point, where each group counts ``factors`` times.
@@ -217,10 +225,16 @@ class Derivatives:
         return (self.spherical - self.mean[..., None]) * np.sqrt(self.share)
 
     @property
+    def moments(self) -> PartMoments:
+        roots = self.effect_deviations
+        slope = (roots.swapaxes(0, 1) @ self.deviations).swapaxes(0, 1)
+        return PartMoments(self.mean, np.einsum("ign,jgn->ijg", roots, roots), slope)
+
+    @property
     def squares(self) -> Array:
         """The expected sum of ``outer(v, v)`` over the groups."""
         weighted = self.spherical * (self.share * self.factors[:, None])
-        return np.tensordot(weighted, self.spherical, ((1, 2), (1, 2)))
+        return np.einsum("ign,jgn->ij", weighted, self.spherical)
 
     @cached_property
     def curvature(self) -> Array:
@@ -256,7 +270,7 @@ class Derivatives:
         of_rows, among_aux = np.zeros((*curvature.shape[1:], layout.size)), np.zeros((layout.n_aux,) * 2)
         for k, (own, design) in enumerate(zip(self.columns, self.designs, strict=True)):
             of_rows[..., layout.weights][..., own] += curvature[:, k, :, None] * design
-        for j, step in enumerate(_STEP * np.eye(layout.n_aux * with_aux)):
+        for j, step in enumerate(_STEP * np.eye(layout.n_aux if with_aux else 0)):
             moved = self.part.log_likelihood(self.nodes.eta, self.nodes.aux + step[:, None])
             pairs = zip(self.expected_slopes, self.totals(moved, self.row_shares), strict=True)
             of_rows[..., layout.aux.start + j], among_aux[j] = (

@@ -47,7 +47,7 @@ class _Grouping(NamedTuple):
 class Solved(NamedTuple):
     """For each draw: the patterns' ``weights``, and their log prior and volume as ``value``.
 
-    The rest is in the terms of ``Expansion``, with ``factor`` and ``estimate`` multiplied by the ``stretch``.
+    The rest is as in ``PatternEstimate``, with ``factor`` and ``estimate`` multiplied by the ``stretch``.
     """
 
     weights: Array
@@ -59,7 +59,7 @@ class Solved(NamedTuple):
     spherical: Array
 
 
-class Expansion(NamedTuple):
+class PatternEstimate(NamedTuple):
     """What the data say about the patterns' weights, after the parameters have moved by natural ``shifts``.
 
     They estimate them as ``estimate + slope @ shifts``. The ``information`` is multiplied on both sides by
@@ -74,11 +74,11 @@ class Expansion(NamedTuple):
 
 @dataclass(frozen=True)
 class Patterns:
-    """Their weights are ``centre`` at the mode, where the volume's slope by them is ``tilt``."""
+    """Their weights are ``centre`` at the mode, where the log volume has the gradient ``volume_slope``."""
 
     groupings: tuple[_Grouping, ...]
     centre: Array
-    tilt: Array
+    volume_slope: Array
 
     @classmethod
     def learn(
@@ -92,16 +92,15 @@ class Patterns:
         )
         places = likelihood.layout.covariance_spans[-len(others) :]
         slopes = np.split(effects.volume_slope, np.cumsum([own.size for own in others])[:-1])
-        groupings, centres, tilts, columns, owners, start = [], [], [], [], [], 0
+        groupings, centres, volume_slopes, columns, owners, start = [], [], [], [], [], 0
         for grouping, moments, span, slope in zip(others, effects.others, places, slopes, strict=True):
             patterns = _leading_patterns(moments, grouping.covariance, span, _REACH * moves)[:, :most]
-            (count, size), order = patterns.shape, np.argsort(np.trace(moments.data_precision))
-            typical = order[((np.arange(n := min(count, _TYPICAL_GROUPS)) + 0.5) * count / n).astype(int)]
-            own = slice(start, start := start + size * grouping.dimension)
-            precision = moments.data_precision[..., typical, None]
-            groupings.append(_Grouping(grouping.covariance, span, own, precision, (count - size) / n))
+            (count, size), precisions = patterns.shape, _typical_precisions(moments)
+            own = slice(start, start + size * grouping.dimension)
+            share, start = (count - size) / precisions.shape[2], own.stop
+            groupings.append(_Grouping(grouping.covariance, span, own, precisions, share))
             centres.append((moments.effects @ patterns).ravel())
-            tilts.append((slope.reshape(-1, count) @ patterns).ravel())
+            volume_slopes.append((slope.reshape(-1, count) @ patterns).ravel())
             columns.append((grouping.values[:, :, None] * patterns[grouping.codes, None]).reshape(rows, -1))
             owners.append(grouping.predictors.repeat(size))
         inner = likelihood.inner.with_columns(np.hstack([likelihood.design, *columns]), likelihood.offset)
@@ -110,7 +109,7 @@ class Patterns:
             each = enumerate(likelihood.predictor_columns)
             wider = (np.append(np.arange(width)[own], width + np.flatnonzero(owner == k)) for k, own in each)
             inner = replace(inner, predictor_columns=tuple(wider))
-        return cls(tuple(groupings), np.concatenate(centres), np.concatenate(tilts)), inner
+        return cls(tuple(groupings), np.concatenate(centres), np.concatenate(volume_slopes)), inner
 
     def expansion(
         self,
@@ -118,7 +117,7 @@ class Patterns:
         point: Array,
         fit: QuadraticApproximation,
         natural: NaturalCoordinates,
-    ) -> Expansion:
+    ) -> PatternEstimate:
         """Of the ``likelihood`` that ``learn`` gave, which is ``fit`` at ``point``."""
         layout = likelihood.layout
         own = slice(layout.n_weights - len(self.centre), layout.n_weights)
@@ -135,9 +134,11 @@ class Patterns:
             natural.slopes_at_centre(growth),
             newton.inverse(information + least * np.eye(len(cross))),
         )
-        step = inverse @ (gradient[own] + self.tilt)
+        step = inverse @ (gradient[own] + self.volume_slope)
         slope = -inverse @ (cross + growth * (information @ step)[:, None]) - growth * step[:, None]
-        return Expansion(self.centre + step, np.delete(slope, own, 1), information, np.delete(growth, own, 1))
+        return PatternEstimate(
+            self.centre + step, np.delete(slope, own, 1), information, np.delete(growth, own, 1)
+        )
 
     def _each(self, theta: Array, stretch: Array) -> Iterator[tuple[_Grouping, Array, Array]]:
         """Each grouping, the factor of its covariance, and the geometric mean of its stretches."""
@@ -148,14 +149,14 @@ class Patterns:
                 np.exp(np.log(stretch[:, own.columns]).mean(1)),
             )
 
-    def solve(self, expansion: Expansion, theta: Array, shifts: Array) -> Solved:
+    def solve(self, expansion: PatternEstimate, theta: Array, shifts: Array) -> Solved:
         size, value, stretch = len(self.centre), np.zeros(len(theta)), np.exp(shifts @ expansion.growth.T)
         factor = np.zeros((len(theta), size, size))
-        for own, small, typical in self._each(theta, stretch):
-            identity = np.eye((own.columns.stop - own.columns.start) // len(small))
-            factor[:, own.columns, own.columns] = np.kron(np.moveaxis(small, -1, 0), identity)
+        for own, own_factor, typical in self._each(theta, stretch):
+            identity = np.eye((own.columns.stop - own.columns.start) // len(own_factor))
+            factor[:, own.columns, own.columns] = np.kron(np.moveaxis(own_factor, -1, 0), identity)
             if own.share:
-                root = stacks.posterior_root(own.data_precision, (typical * small)[:, :, None])
+                root = stacks.posterior_root(own.data_precision, (typical * own_factor)[:, :, None])
                 value += own.share * stacks.log_determinant(root).sum(0)
         factor *= stretch[..., None]
         estimate = stretch * (expansion.estimate + shifts @ expansion.slope.T)
@@ -164,7 +165,7 @@ class Patterns:
             precision, np.vecmat(estimate @ expansion.information, factor)[..., None]
         )[..., 0]
         weights = np.matvec(factor, spherical) / stretch
-        value += (weights - self.centre) @ self.tilt
+        value += (weights - self.centre) @ self.volume_slope
         value -= ((spherical**2).sum(1) + np.linalg.slogdet(precision)[1]) / 2
         return Solved(weights, value, stretch, factor, estimate, precision, spherical)
 
@@ -182,11 +183,11 @@ class Patterns:
         return solved._replace(weights=np.matvec(solved.factor, spherical) / solved.stretch, value=value)
 
     def pull_back(
-        self, expansion: Expansion, theta: Array, solved: Solved, by_weights: Array
+        self, expansion: PatternEstimate, theta: Array, solved: Solved, by_weights: Array
     ) -> tuple[Array, Array]:
         """The gradient of ``value`` plus a function of the weights: by ``theta``, and by the shifts."""
         weights, _, stretch, factor, estimate, precision, spherical = solved
-        by_stretched, covariance = (by_weights + self.tilt) / stretch, np.linalg.inv(precision)
+        by_stretched, covariance = (by_weights + self.volume_slope) / stretch, np.linalg.inv(precision)
         adjoint = np.matvec(covariance, np.vecmat(by_stretched, factor) - spherical)
         by_estimate = np.matvec(factor, adjoint) @ expansion.information
         by_factor = (by_stretched - by_estimate)[:, :, None] * spherical[:, None]
@@ -197,20 +198,28 @@ class Patterns:
         )
         by_factor *= stretch[..., None]
         by_theta = np.zeros(theta.shape)
-        for own, small, typical in self._each(theta, stretch):
+        for own, own_factor, typical in self._each(theta, stretch):
             block = by_factor[:, own.columns, own.columns]
-            shape = (len(small), block.shape[1] // len(small)) * 2
-            by_small = np.einsum("dipjp->ijd", block.reshape(len(theta), *shape))
+            shape = (len(own_factor), block.shape[1] // len(own_factor)) * 2
+            by_own_factor = np.einsum("dipjp->ijd", block.reshape(len(theta), *shape))
             if own.share:
-                stretched = (typical * small)[:, :, None]
+                stretched = (typical * own_factor)[:, :, None]
                 root = stacks.posterior_root(own.data_precision, stretched)
-                pulled = stacks.times(own.data_precision, stacks.times(stretched, root))
-                more = -own.share * typical * stacks.times(pulled, stacks.transposed(root)).sum(2)
-                by_small += more
-                by_log_stretch[:, own.columns] += (more * small).sum((0, 1))[:, None] / block.shape[1]
+                scores = stacks.times(own.data_precision, stacks.times(stretched, root))
+                more = -own.share * typical * stacks.times(scores, stacks.transposed(root)).sum(2)
+                by_own_factor += more
+                by_log_stretch[:, own.columns] += (more * own_factor).sum((0, 1))[:, None] / block.shape[1]
             slopes = own.covariance.factor_slopes(theta[:, own.span].T)
-            by_theta[:, own.span] = np.einsum("kijd,ijd->dk", slopes, by_small)
+            by_theta[:, own.span] = np.einsum("kijd,ijd->dk", slopes, by_own_factor)
         return by_theta, (by_estimate * stretch) @ expansion.slope + by_log_stretch @ expansion.growth
+
+
+def _typical_precisions(moments: Moments) -> Array:
+    """Those of groups at even quantiles of their data precision: (effects, effects, groups, 1)."""
+    order = np.argsort(np.trace(moments.data_precision))
+    count = min(len(order), _TYPICAL_GROUPS)
+    typical = order[((np.arange(count) + 0.5) * len(order) / count).astype(int)]
+    return moments.data_precision[..., typical, None]
 
 
 def _leading_patterns(moments: Moments, covariance: Covariance, span: slice, moves: Array) -> Array:

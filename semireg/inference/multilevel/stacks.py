@@ -20,6 +20,16 @@ def transposed(matrix: Array) -> Array:
     return matrix.swapaxes(0, 1)
 
 
+def square(root: Array) -> Array:
+    """``root @ root.T``"""
+    return times(root, transposed(root))
+
+
+def diagonal(matrix: Array) -> Array:
+    """A view, which may be written to."""
+    return np.einsum("ii...->i...", matrix)
+
+
 def identity_like(matrix: Array) -> Array:
     return np.eye(len(matrix)).reshape(*matrix.shape[:2], *[1] * (matrix.ndim - 2))
 
@@ -56,4 +66,4 @@ def solve(root: Array, vector: Array) -> Array:
 
 
 def log_determinant(triangular: Array) -> Array:
-    return np.log(np.einsum("ii...->i...", triangular)).sum(0)
+    return np.log(diagonal(triangular)).sum(0)

@@ -2,7 +2,7 @@
 
 It has the likelihood's value, gradient and information at the mode. What lies beyond those comes from a
 sample of the groups, as in ``subsampling.py``, and from the ``Patterns`` of any further groupings. With one
-small grouping it is the likelihood itself.
+small grouping it is the likelihood itself, with no more quadrature nodes than the data need.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from semireg.inference.multilevel.crossed import CrossedLikelihood
 from semireg.inference.multilevel.grouped import GroupedLikelihood
 from semireg.inference.multilevel.guide import Guide, is_steady
 from semireg.inference.multilevel.natural import NaturalCoordinates
-from semireg.inference.multilevel.patterns import Expansion, Patterns, Solved
+from semireg.inference.multilevel.patterns import PatternEstimate, Patterns, Solved
 from semireg.inference.sampling import covariance_root
 from semireg.inference.subsampling import FEWEST, PROBES, choose_units, remainders, rest_at
 from semireg.util.arrays import Array, Device, chunks
@@ -61,7 +61,7 @@ class StandIn:
     rest: QuadraticApproximation
     information: Array
     patterns: Patterns | None
-    expansion: Expansion | None
+    expansion: PatternEstimate | None
     of_patterns: Correction | None = None
     of_laplace: Correction | None = None
     rng: np.random.Generator | None = None
@@ -129,33 +129,12 @@ class StandIn:
         return value + sampled, by_theta + self.natural.pull_back(theta, by_shifts)
 
 
-@dataclass(frozen=True)
-class Quadratic:
-    """The expansion alone. With many groups, a flow fitted to it at no cost has little left to learn."""
-
-    natural: NaturalCoordinates
-    mode: Array
-    fit: QuadraticApproximation
-
-    @classmethod
-    def of(cls, laplace: Laplace) -> Quadratic:
-        natural = NaturalCoordinates.of(laplace)
-        return cls(natural, laplace.mode, natural.expansion(laplace.fit))
-
-    def evaluate(self, theta: Array) -> tuple[Array, Array]:
-        value, by_shifts = rest_at(self.fit, self.fit.information, self.natural.shifts(theta, self.mode))
-        return value, self.natural.pull_back(theta, by_shifts)
-
-    def values(self, theta: Array) -> Array:
-        return self.evaluate(theta)[0]
-
-
 def stand_in(laplace: Laplace, rng: np.random.Generator) -> StandIn:
     moves = _moves(laplace, _MOVES, rng)
     found = _sampled(*_on_all_groups(laplace, moves), laplace, moves, rng)
     if found.patterns is not None:
         found = _matched_at_mode(found, laplace, moves)
-    return _by_laplace(found, laplace, rng) or found
+    return _with_laplaces_method(found, laplace, rng) or found
 
 
 def _moves(laplace: Laplace, count: int, rng: np.random.Generator) -> Array:
@@ -166,13 +145,13 @@ def _moves(laplace: Laplace, count: int, rng: np.random.Generator) -> Array:
 def _matched_at_mode(found: StandIn, laplace: Laplace, moves: Array) -> StandIn:
     """With what the patterns lack of the likelihood's expansion."""
     mode, logs = laplace.mode, laplace.layout.logs
-    lacking = _lacking(laplace.fit, found.evaluate, mode, laplace.precision.diagonal())
+    shortfall = _shortfall(laplace.fit, found.evaluate, mode, laplace.precision.diagonal())
     limit = _FARTHEST * found.natural.shifts(mode + moves, mode).std(0)
     limit[logs] = limit[logs].clip(max=_FARTHEST_LOG)
-    return replace(found, of_patterns=Correction(found.natural.expansion(lacking), -limit, limit))
+    return replace(found, of_patterns=Correction(found.natural.expansion(shortfall), -limit, limit))
 
 
-def _by_laplace(fine: StandIn, laplace: Laplace, rng: np.random.Generator) -> StandIn | None:
+def _with_laplaces_method(fine: StandIn, laplace: Laplace, rng: np.random.Generator) -> StandIn | None:
     """With Laplace's method for quadrature, if that is much quicker and a regression mends its error."""
     guide, mode, logs = fine.sample.guide, laplace.mode, laplace.layout.logs
     if guide is None:
@@ -199,7 +178,8 @@ def _on_all_groups(laplace: Laplace, moves: Array) -> tuple[StandIn, QuadraticAp
     if isinstance(likelihood, CrossedLikelihood):
         patterns, likelihood = Patterns.learn(likelihood, effects, moves)
         point = np.insert(point, laplace.layout.n_weights, patterns.centre)
-        fit, first = likelihood.expand(point), first and likelihood.moments(point)
+        fit = likelihood.expand(point)
+        first = likelihood.moments(point) if first else None
         expansion = patterns.expansion(likelihood, point, fit, natural)
     assert isinstance(likelihood, GroupedLikelihood)
     if first:  # fixed nodes serve for the short probes by which groups are sampled
@@ -215,7 +195,7 @@ def _sampled(
 ) -> StandIn:
     """With a sample of the groups where that pays, and with what it and any fixed nodes lack of ``fit``."""
     whole, natural = exact.sample, exact.natural
-    chosen = _choose(exact, moves[:PROBES], _FEWEST_GROUPS if whole.guide else FEWEST, rng)
+    chosen = _choose_groups(exact, moves[:PROBES], _FEWEST_GROUPS if whole.guide else FEWEST, rng)
     units, factors = chosen or (np.arange(whole.size), np.ones(whole.size))
     steady = np.zeros(len(units), bool)
     if whole.guide:
@@ -232,7 +212,7 @@ def _sampled(
     precision = np.insert(
         precision, width, np.full(len(exact.point) - len(precision), precision[:width].max())
     )
-    rest = natural.expansion(_lacking(fit, sample.evaluate, exact.point, precision))
+    rest = natural.expansion(_shortfall(fit, sample.evaluate, exact.point, precision))
     information = natural.expansion(fit._replace(gradient=exact.rest.gradient)).information
     return replace(exact, sample=sample, rest=rest, information=information)
 
@@ -277,7 +257,7 @@ def _with_fewest_nodes(whole: GroupedLikelihood, theta: Array) -> GroupedLikelih
     return finest
 
 
-def _choose(
+def _choose_groups(
     exact: StandIn, moves: Array, fewest: int, rng: np.random.Generator
 ) -> tuple[Array, Array] | None:
     """The sample's units, and how many times each counts. None if it would save too little."""
@@ -296,7 +276,7 @@ def _choose(
     return choose_units(sizes / _LENIENCE, fewest, rng)
 
 
-def _lacking(
+def _shortfall(
     fit: QuadraticApproximation,
     evaluate: Callable[[Array], tuple[Array, Array]],
     point: Array,

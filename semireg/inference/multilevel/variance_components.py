@@ -53,13 +53,13 @@ class _Traces:
 
     def second(self, left: Array, right: Array) -> Array:
         """``tr(E left F right)``, made symmetric."""
-        found = np.einsum("kab,bcg,lcd,dag->kl", self.changes, left, self.changes, right, optimize=True)
+        found = np.einsum("kacg,lcag->kl", *(np.tensordot(self.changes, own, 1) for own in (left, right)))
         return (found + found.T) / 2
 
     @cached_property
     def lost(self) -> Array:
         """``A C'E C``: (changes, weights, weights)."""
-        return np.einsum("kij,igp,jgq->kpq", self.changes, self._moved, self.moments.cross, optimize=True)
+        return np.tensordot(self.changes, self._moved.mT[:, None] @ self.moments.cross, 2)
 
 
 def _products(lost: Array) -> Array:
@@ -75,10 +75,10 @@ def restricted_volume(
         laplace.likelihood.effects(point).each, layout.covariances, layout.covariance_spans, strict=True
     )
     for moments, own, span in each:
-        traces = _Traces(moments, covariance, own.slopes(point[span]))
+        traces = _Traces(moments, covariance, own.at(point[span]).slopes)
         lost.append(traces.lost)
         slopes.append(traces.first(traces.explained) / 2)
-        curved = np.tensordot(own.second_slopes(point[span]), traces.explained.sum(-1), 2) / 2
+        curved = np.tensordot(own.at(point[span]).second_slopes, traces.explained.sum(-1), 2) / 2
         bends.append(traces.second(moments.information, traces.explained) - curved)
     gradient, curvature = np.zeros(layout.size), np.zeros((layout.size, layout.size))
     gradient[layout.covariance] = np.concatenate(slopes)
@@ -147,7 +147,7 @@ def between_group_df(laplace: Laplace, contrasts: Array) -> Array:
         root = scale[:, None] * vectors / np.sqrt(values.clip(_ROUNDING))
         # How each contrast's variance moves with the covariance, and the score of scaling it all.
         loadings = moments.cross @ moves
-        slopes = np.einsum("kij,igc,jgc->ck", traces.changes, loadings, loadings, optimize=True) @ root
+        slopes = np.tensordot(traces.changes, np.einsum("igc,jgc->ijc", loadings, loadings), 2).T @ root
         scaling = traces.first(of_group - traces.explained) @ root
         shares.append(slopes @ scaling)  # of its variance that lies between the groups
         inverses.append((slopes**2).sum(1) / shares[-1].clip(1) ** 2)
