@@ -20,7 +20,13 @@ from semireg.inference.diagnostics import convergence
 SEED = 2  # the methods were tuned on seed 1
 PATIENCE = 21  # Bambi is stopped after so many times our seconds
 LIMITS = [0.025, 0.975]
-LONG_RUN = semireg.MCMC(draws=10_000)
+LONG_RUN = semireg.MCMC(2, 10_000)
+# The limits of these have such long tails that Stan's own error would be 0.05 to 0.1 SD after that run.
+LONGER_RUNS = {
+    "Slopes in 5 groups, 30 rows": semireg.MCMC(2, 60_000),
+    "Two smooths, few events": semireg.MCMC(2, 60_000),
+    "30 rows, nested, counts": semireg.MCMC(2, 30_000),
+}
 
 
 def processor_time():
@@ -94,7 +100,7 @@ COVERAGE = {
     ("gaussian", "mle", 8, 0.4): 600,
     ("gaussian", "mle", 8, 0.1): 300,
     ("bernoulli", "mle", 25, 0.5): 300,
-    ("gaussian", "tmvi", 8, 0.4): 400,
+    ("gaussian", "tmvi", 8, 0.4): 150,
 }
 
 
@@ -166,7 +172,7 @@ def hard(part):
                 fit = semireg.fit(f"y ~ {terms}", data, method, family=family, progress=False)
             return fit, ", warns" * bool(caught)
 
-        stan = fit_by(LONG_RUN)[0]
+        stan = fit_by(LONGER_RUNS.get(name, LONG_RUN))[0]
         elapsed, flow = timed(lambda: fit_by("tmvi"), 1, clock=processor_time)
         errors = [
             f"{limit_errors(fit, data, reported(stan, data)).max():.2f}{warns}"
