@@ -90,7 +90,7 @@ def _is_timm_name(name: object) -> bool:
 
 
 def encoder(
-    backbone: Backbone, form: ImageForm, views: int = 1, pretrained: bool = False, stride: int | None = None
+    backbone: Backbone, form: ImageForm, views: int = 1, pretrained: bool = False, textured: bool = False
 ) -> Encoder:
     """A new encoder. Pixels are scaled to [0, 1], then normalised as a timm model's weights expect."""
     if isinstance(backbone, UserObject):
@@ -98,7 +98,7 @@ def encoder(
     elif backbone is None and form.volume:
         trunk = layers.built_in_3d(form.size, form.channels)
     elif backbone is None:
-        trunk = layers.built_in(form.size, stride, form.channels)
+        trunk = layers.built_in(form.size, form.channels, textured)
     elif backbone == PAPER:
         trunk = layers.kovylov2021(form.size, form.channels)
     else:

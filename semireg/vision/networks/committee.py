@@ -92,7 +92,7 @@ class Committee:
         backbone, form, shared = ensemble.backbone, ensemble.form, ensemble.shared
 
         def encoder() -> nn.Module:
-            return backbones.encoder(backbone, form, ensemble.views, stride=ensemble.stride)
+            return backbones.encoder(backbone, form, ensemble.views, textured=ensemble.textured)
 
         def member(weights: Weights) -> Network:
             features, outputs = weights["weight"].shape

@@ -70,7 +70,7 @@ class Ridge(Record, tag="ridge"):
 class Ensemble(Record, tag="ensemble"):
     """Each member's weights. With a frozen backbone, ``shared`` holds it and the members are heads.
 
-    ``stride`` is that of the built-in net's first layer, where it is not the usual one for ``size``.
+    ``textured`` says that the built-in net's first layer is a ``Texture``.
     """
 
     backbone: Backbone
@@ -78,7 +78,7 @@ class Ensemble(Record, tag="ensemble"):
     views: int
     shared: Weights | None
     members: tuple[Weights, ...]
-    stride: int | None = None
+    textured: bool = False
     ridge: Ridge | None = None
     channels: int = 3
     volume: bool = False
@@ -92,7 +92,6 @@ class Ensemble(Record, tag="ensemble"):
         self.form.validate()
         check_count("cnn()'s number of views", self.views, 1, VIEWS)
         check_count("cnn()'s members", len(self.members), 1, MOST_MEMBERS)
-        require(self.stride is None or 2 <= self.stride <= self.size, "networks")
         if self.ridge:
             shape = (len(self.members), len(self.ridge.mean), *self.members[0]["bias"].shape)
             require(self.ridge.weights.shape == shape, "image features")

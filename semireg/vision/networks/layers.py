@@ -9,26 +9,34 @@ from torch.nn import functional
 
 from semireg.util.arrays import Array
 from semireg.vision.networks.augment import view
+from semireg.vision.networks.texture import Texture
 
 # Which images are in which row, as booleans (rows, images). None is one image a row.
 type Membership = torch.Tensor | None
 
 
-def built_in(size: int, stride: int | None = None, channels: int = 3) -> nn.Module:
+def built_in(size: int, channels: int = 3, textured: bool = False) -> nn.Sequential:
     """A small net whose depth follows the image's size.
 
-    The first layer reads patches ``stride`` apart, so no later map is wider than 63, and each block pools
-    before its batch norm and activation. Both cut memory traffic, which is what limits a processor. Pooling
-    by the mean, not the maximum, reads faint traits in noisy images far better.
+    Its first layer is a ``Texture``, or else is learnt, as for tiny images and in format 1. That layer makes
+    the map small at once, and each block pools before its batch norm and activation. Both cut memory
+    traffic, which is what limits a processor. Pooling by the mean, not the maximum, reads faint traits in
+    noisy images far better.
     """
-    stride = stride or max(size // 32, 2)
-    side, width = size // stride, 32 if size > 32 else 16
-    kernel = max(stride, 4)
-    layers = [
-        nn.Conv2d(channels, width, kernel, stride, (kernel - stride) // 2, bias=False),
-        *_rectified(width),
-    ]
-    wanted = 32
+    layers: list[nn.Module]
+    if textured:
+        texture = Texture(size, channels)
+        side, width, wanted = texture.side, 64 if size > 32 else 32, 64
+        layers = [
+            texture,
+            nn.BatchNorm2d(texture.width, affine=False),
+            nn.Conv2d(texture.width, width, 1, bias=False),
+        ]
+    else:
+        stride = max(size // 32, 2)
+        side, width, wanted, kernel = size // stride, 32 if size > 32 else 16, 32, max(stride, 4)
+        layers = [nn.Conv2d(channels, width, kernel, stride, (kernel - stride) // 2, bias=False)]
+    layers += _rectified(width)
     while side > 4:
         # Saved weights are named by position, and the identity keeps the place of a pooling layer.
         layers += [PooledConvolution(width, wanted), nn.Identity(), *_rectified(wanted)]

@@ -5,6 +5,8 @@ Whitening lets fine texture count as much as tone.
 """
 
 import math
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
@@ -21,7 +23,37 @@ _DENSE_SIDE = 16  # up to this side the filters are applied at every pixel, and 
 _SAMPLED_PIXELS, _SAMPLED_VOXELS = 2**18, 2**20  # from which the filters are learnt
 _WHITENING_RIDGE = 0.01  # of the mean eigenvalue; it keeps pure noise from being blown up
 _ROUNDS = 5  # of k-means
-_ROOT_OFFSET = 1e-3  # keeps the square root's slope finite
+ROOT_OFFSET = 1e-3  # keeps the square root's slope finite
+
+
+@dataclass(frozen=True)
+class Patches:
+    """A sample of patches, each flattened from ``shape``: (channels, *sides)."""
+
+    values: Array
+    shape: tuple[int, ...]
+    mean: Array
+    covariance: Array
+    whitening: Array
+
+    @classmethod
+    def of(cls, pixels: torch.Tensor, side: int, ridge: float) -> Self:
+        """From images, (rows, channels, *sides). ``ridge`` is a share of the patches' mean eigenvalue."""
+        axes = pixels.ndim - 2
+        for axis in range(2, 2 + axes):
+            pixels = pixels.unfold(axis, side, step=3)
+        patches = pixels.movedim(1, 1 + axes).flatten(0, axes)
+        values = patches.flatten(1).double().numpy()
+        covariance = np.cov(values.T, ddof=0) + 1e-6 * np.eye(values.shape[1])  # identical images have none
+        variances, directions = np.linalg.eigh(covariance)
+        whitening = directions / np.sqrt(variances + ridge * variances.mean()) @ directions.T
+        return cls(values, tuple(patches.shape[1:]), values.mean(0), covariance, whitening)
+
+    def filters(self, directions: Array) -> tuple[Array, Array]:
+        """For directions among the whitened patches: filters and biases that give mean 0 and SD 1."""
+        filters = directions @ self.whitening
+        filters /= np.sqrt((filters @ self.covariance * filters).sum(1, keepdims=True))
+        return filters.reshape(-1, *self.shape).astype(np.float32), (-filters @ self.mean).astype(np.float32)
 
 
 class PatchFeatures(nn.Module):
@@ -51,7 +83,7 @@ class PatchFeatures(nn.Module):
             torch.cat([each.mean(axes), each[:, *middle].mean(axes)], 1) for each in (maps, maps.abs())
         )
         parts = torch.cat([absolute + signed, absolute - signed], 1) / 2
-        return (parts + _ROOT_OFFSET).sqrt()
+        return (parts + ROOT_OFFSET).sqrt()
 
 
 def learn_filters(images: Images, rng: np.random.Generator) -> tuple[Array, Array]:
@@ -65,17 +97,8 @@ def learn_filters(images: Images, rng: np.random.Generator) -> tuple[Array, Arra
     rows = np.sort(rng.choice(len(images), count, replace=False))
     pixels = torch.cat([_reduced(torch.tensor(images[part])) for part in np.array_split(rows, min(count, 8))])
     side = 5 if pixels.shape[2] > 8 and axes == 2 else 3
-    for axis in range(2, 2 + axes):
-        pixels = pixels.unfold(axis, side, step=3)
-    patches = pixels.movedim(1, 1 + axes).flatten(0, axes).flatten(1).double().numpy()
-    covariance = np.cov(patches.T, ddof=0) + 1e-6 * np.eye(patches.shape[1])  # identical images have none
-    variances, directions = np.linalg.eigh(covariance)
-    whitening = directions / np.sqrt(variances + _WHITENING_RIDGE * variances.mean()) @ directions.T
-    whitened = (patches - patches.mean(0)) @ whitening
-    filters = _spherical_k_means(whitened, rng) @ whitening
-    filters /= np.sqrt((filters @ covariance * filters).sum(1, keepdims=True))
-    bias = -filters @ patches.mean(0)
-    return filters.reshape(FILTERS, -1, *[side] * axes).astype(np.float32), bias.astype(np.float32)
+    patches = Patches.of(pixels, side, _WHITENING_RIDGE)
+    return patches.filters(_spherical_k_means((patches.values - patches.mean) @ patches.whitening, rng))
 
 
 def _spherical_k_means(points: Array, rng: np.random.Generator) -> Array:

@@ -11,7 +11,7 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
-from semireg.vision.networks.augment import augmented, draw_changes
+from semireg.vision.networks.augment import augmented, cropped, draw_changes
 from semireg.vision.networks.ensemble import Weights
 from semireg.vision.networks.hardware import (
     Feed,
@@ -81,9 +81,7 @@ def train(
     return [within_memory(partial(attempt, job), job.recipe.batch, least=SMALLEST_BATCH) for job in jobs]
 
 
-def _optimisers(
-    model: Parameters, recipe: Recipe, precision: torch.dtype | None
-) -> list[torch.optim.Optimizer]:
+def _optimisers(model: Parameters, recipe: Recipe) -> list[torch.optim.Optimizer]:
     network = model.network
     body = [weight for weight in network.body.parameters() if weight.requires_grad]
     by_muon: list[ParameterGroup] = []
@@ -107,7 +105,7 @@ def _optimisers(
         {"params": [model.slopes, model.aux], "lr": _SLOPE_RATE},
     ]
     adam = torch.optim.AdamW(groups, betas=_ADAM_BETAS, weight_decay=0.0, fused=True)
-    return [adam, Muon(by_muon, precision)] if by_muon else [adam]
+    return [adam, Muon(by_muon)] if by_muon else [adam]
 
 
 class _Run:
@@ -132,7 +130,7 @@ class _Run:
         self.loss = Loss(job.task, recipe, device)
         self.precision = low_precision(device) if recipe.mixed_precision else None
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
-        self.optimisers = _optimisers(self.model, recipe, self.precision)
+        self.optimisers = _optimisers(self.model, recipe)
         self.rates = [(group, group["lr"]) for each in self.optimisers for group in each.param_groups]
         self.stopping = Stopping(recipe, job.groups[self.held_out])
         self.training: list[float] = []
@@ -156,7 +154,8 @@ class _Run:
     def _update(
         self, rows: torch.Tensor, inputs: torch.Tensor, change: torch.Tensor, membership: Membership = None
     ) -> torch.Tensor:
-        inputs = inputs if self.recipe.augment == "none" else augmented(inputs, change)
+        if self.recipe.augment != "none":
+            inputs = cropped(augmented(inputs, change), self.recipe.margin)
         outputs = self.model.network(inputs, membership, self.precision)
         losses, *gradients = self.loss(self.model, outputs, rows)
         by_outputs, self.model.slopes.grad, self.model.aux.grad = self.scaler.scale(gradients)

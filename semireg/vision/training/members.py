@@ -19,7 +19,9 @@ from semireg.vision.networks.committee import apply
 from semireg.vision.networks.ensemble import Ensemble
 from semireg.vision.networks.hardware import spread
 from semireg.vision.networks.layers import Network, Standardise
+from semireg.vision.networks.patches import Patches
 from semireg.vision.networks.sharing import recall
+from semireg.vision.networks.texture import Texture
 from semireg.vision.reading.form import ImageForm
 from semireg.vision.reading.images import Images
 from semireg.vision.reading.lists import ImageLists, Inputs, all_images, arranged_like
@@ -113,7 +115,7 @@ def train_members(
         "validation": _padded([net.validation for net in nets]),
     }
     options, channels = plan.options, all_images(images).shape[-1]
-    ensemble = Ensemble(options.backbone, options.size, plan.encoder.views, shared, weights, plan.stride)
+    ensemble = Ensemble(options.backbone, options.size, plan.encoder.views, shared, weights, plan.textured)
     ensemble = replace(ensemble, channels=channels, volume=options.volume)
     return Members(ensemble, history, held_out, inputs, groups)
 
@@ -152,12 +154,21 @@ def _body_maker(plan: Plan, inputs: Images, rng: np.random.Generator) -> Callabl
     if not backbones.is_own(plan.options.backbone):
         return partial(copy.deepcopy, plan.encoder)
     count = min(max(_PIXELS_FOR_SCALE // math.prod(inputs.shape[1:-1]), 8), len(inputs))
-    pixels = inputs[np.sort(rng.choice(len(inputs), count, replace=False))].reshape(-1, inputs.shape[-1])
-    return partial(_fresh, plan, Standardise(pixels.mean(0, np.float64), pixels.std(0, np.float64) + 1))
+    sample = inputs[np.sort(rng.choice(len(inputs), count, replace=False))]
+    pixels = sample.reshape(-1, sample.shape[-1])
+    scale = Standardise(pixels.mean(0, np.float64), pixels.std(0, np.float64) + 1)
+    patches = None
+    if plan.textured:
+        texture = Texture(plan.options.size, sample.shape[-1])
+        patches = texture.patches(scale(torch.tensor(sample)).movedim(-1, 1))
+    return partial(_fresh, plan, scale, patches)
 
 
-def _fresh(plan: Plan, scale: Standardise) -> torch.nn.Module:
+def _fresh(plan: Plan, scale: Standardise, patches: Patches | None) -> torch.nn.Module:
     form = ImageForm(plan.options.size, len(scale.mean), plan.options.volume)
-    encoder = backbones.encoder(plan.options.backbone, form, stride=plan.stride)
+    encoder = backbones.encoder(plan.options.backbone, form, textured=plan.textured)
     encoder.standardise = copy.deepcopy(scale)
+    for layer in encoder.modules():
+        if isinstance(layer, Texture) and patches is not None:
+            layer.draw_filters(patches)
     return encoder

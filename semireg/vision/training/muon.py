@@ -43,9 +43,8 @@ class Muon(torch.optim.Optimizer):
     learn in far fewer epochs. Torch's own takes only matrices.
     """
 
-    def __init__(self, groups: list[ParameterGroup], precision: torch.dtype | None) -> None:
+    def __init__(self, groups: list[ParameterGroup]) -> None:
         super().__init__(groups, {"decay": _WEIGHT_DECAY})
-        self.precision = precision or torch.float32
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:
@@ -59,16 +58,29 @@ class Muon(torch.optim.Optimizer):
                 momentum.lerp_(weight.grad, 1 - _MOMENTUM)
                 # Channels last, as the filters lie in memory.
                 nesterov = weight.grad.lerp(momentum, _MOMENTUM).movedim(1, -1)
-                step = self._orthogonalised(nesterov.flatten(1)).reshape(nesterov.shape).movedim(-1, 1)
+                step = orthogonalised(nesterov.flatten(1)).reshape(nesterov.shape).movedim(-1, 1)
                 weight.mul_(1 - group["decay"] * group["lr"]).sub_(step, alpha=group["lr"])
 
-    def _orthogonalised(self, matrix: torch.Tensor) -> torch.Tensor:
-        """Bring the singular values near 1, by a quintic Newton-Schulz iteration."""
-        if len(matrix) > matrix.shape[1]:
-            return self._orthogonalised(matrix.T).T
-        matrix = (matrix / (matrix.norm() + 1e-12)).to(self.precision)
-        for _ in range(_ITERATIONS):
-            gram = matrix @ matrix.T
-            polynomial = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
-            matrix = torch.addmm(matrix, polynomial, matrix, beta=_LINEAR)
-        return matrix
+
+def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
+    """Bring the singular values near 1, by a quintic Newton-Schulz iteration.
+
+    Each round multiplies the matrix by a polynomial of its Gram matrix. A filter bank is far wider than tall,
+    so the rounds are made on the small Gram matrix, and their product is applied once.
+    """
+    if len(matrix) > matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    matrix = matrix / (matrix.norm() + 1e-12)
+    gram = matrix @ matrix.T
+    product = factor = _polynomial(gram)
+    for _ in range(_ITERATIONS - 1):
+        gram = factor @ gram @ factor
+        factor = _polynomial(gram)
+        product = factor @ product
+    return product @ matrix
+
+
+def _polynomial(gram: torch.Tensor) -> torch.Tensor:
+    result = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+    result.diagonal().add_(_LINEAR)
+    return result

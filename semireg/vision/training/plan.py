@@ -3,12 +3,14 @@
 import math
 import statistics
 from dataclasses import dataclass, replace
+from itertools import compress
 
+import numpy as np
 import torch
 
 from semireg.errors import SemiregError
 from semireg.util.records import UserObject
-from semireg.vision.networks import backbones, inspection
+from semireg.vision.networks import backbones, inspection, texture
 from semireg.vision.networks.ensemble import VIEWS
 from semireg.vision.networks.hardware import seeded
 from semireg.vision.networks.layers import Encoder
@@ -30,6 +32,9 @@ _PATIENCE_EPOCHS, _PATIENCE_STEPS = 5, 100
 _LIGHT_TARGET_WEIGHT = 0.25
 _SHRINKS = (1.0, 0.85, 0.7, 0.55)
 _SHORT_SHIFT, _LONG_SHIFT = 1 / 16, 1 / 6  # of the image's side
+# From this size on, a pretrained convolutional net trains on random crops that leave out twice the margin,
+# and its first layers, which hold this share of its weights, stay fixed. Together they halve the work.
+_CROPPED_FROM, _MARGIN, _FIXED_SHARE = 128, 1 / 8, 0.015
 
 # Adam's learning rates
 _BUILT_IN_RATE, _PAPER_RATE, _UNTRAINED_RATE = 1e-2, 1e-3, 3e-3
@@ -59,9 +64,14 @@ class Plan:
             )
         views = VIEWS if options.frozen and options.augment == "dihedral" else 1
         with seeded(0), torch.inference_mode(False):
-            encoder = backbones.encoder(backbone, form, views, pretrained=True, stride=_stride(options))
+            encoder = backbones.encoder(
+                backbone, form, views, pretrained=True, textured=_is_textured(options)
+            )
             features, attends = inspection.try_out(encoder, backbones.name_of(backbone), form.shape)
-        return cls(replace(options, backbone=backbone), encoder, features, attends)
+        plan = cls(replace(options, backbone=backbone), encoder, features, attends)
+        if plan.economises:
+            _fix_first_layers(encoder)
+        return plan
 
     @property
     def fine_tunes(self) -> bool:
@@ -71,8 +81,16 @@ class Plan:
         return not isinstance(self.options.backbone, UserObject) or inspection.is_trained(self.encoder)
 
     @property
-    def stride(self) -> int | None:
-        return _stride(self.options)
+    def economises(self) -> bool:
+        """Whether it fine-tunes one of timm's convolutional nets on large images. Those take any size."""
+        if not self.fine_tunes or self.has_attention or isinstance(self.options.backbone, UserObject):
+            return False
+        settings = getattr(self.encoder.trunk, "pretrained_cfg", {})
+        return self.options.size >= _CROPPED_FROM and not settings.get("fixed_input_size")
+
+    @property
+    def textured(self) -> bool:
+        return _is_textured(self.options)
 
     @property
     def members(self) -> int:
@@ -96,6 +114,7 @@ class Plan:
         patience = max(
             _PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / batches), epochs // 2 if well_taught else 0
         )
+        margin = _MARGIN if self.economises else 0.0
         return Recipe(
             epochs=epochs,
             batch=batch,
@@ -105,7 +124,8 @@ class Plan:
             shrinks=_SHRINKS if well_taught and held_out else (1.0,),
             judge_targets=not well_taught,
             augment="none" if options.frozen else options.augment or "none",
-            shift=_LONG_SHIFT if well_taught and options.backbone is None else _SHORT_SHIFT,
+            shift=margin or (_LONG_SHIFT if well_taught and options.backbone is None else _SHORT_SHIFT),
+            margin=margin,
             # On tiny images the casts cost what they save.
             mixed_precision=options.size > TINY_IMAGE and not options.frozen,
             patience=options.epochs or patience,
@@ -141,6 +161,12 @@ class Plan:
         return _RELATIVE_RATE * statistics.median(sizes), "relative"
 
 
-def _stride(options: Options) -> int | None:
-    """At 32 pixels the built-in net reads as well from an 8 x 8 map as from its usual 16 x 16, and sooner."""
-    return 4 if options.backbone is None and options.size == TINY_IMAGE and not options.volume else None
+def _fix_first_layers(net: torch.nn.Module) -> None:
+    weights = list(net.parameters())
+    counts = np.cumsum([weight.numel() for weight in weights])
+    for weight in compress(weights, counts <= _FIXED_SHARE * counts[-1]):
+        weight.requires_grad_(False)
+
+
+def _is_textured(options: Options) -> bool:
+    return options.backbone is None and options.size >= texture.SMALLEST_SIZE and not options.volume

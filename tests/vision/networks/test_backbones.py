@@ -177,7 +177,7 @@ def test_a_large_net_steps_by_the_size_of_its_weights():
     assert plan(10).recipe(1000).rate == pytest.approx(10 * plan(1).recipe(1000).rate)
     weight = nn.Parameter(0.2 * torch.randn(96, 4, 2, 2))
     before, weight.grad = weight.detach().clone(), torch.randn_like(weight)
-    Muon([relative(weight, 0.01, least=0)], None).step()
+    Muon([relative(weight, 0.01, least=0)]).step()
     assert magnitude(weight - before) == pytest.approx(0.01 * 0.2, rel=0.3)
 
 
