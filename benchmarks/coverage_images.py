@@ -1,9 +1,9 @@
 """How often the 95% interval for a covariate beside a cnn() term covers its true coefficient.
 
-    python benchmarks/coverage_images.py [--runs 50] [--first-seed 2000] [--log FILE] [SCENARIO ...]
+    python benchmarks/coverage_images.py [--runs 50] [--first-seed 3000] [--log FILE] [SCENARIO ...]
 
 Each run is appended to the log, so a study can be stopped and resumed. Scenarios on real images need
-SEMIREG_DATA. Seeds below 2000 and the resnet18 trait were used while designing the method.
+SEMIREG_DATA. Seeds below 3000 and the resnet18 trait were used while designing the method.
 """
 
 import argparse
@@ -213,7 +213,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("scenarios", nargs="*", choices=list(SCENARIOS))
     parser.add_argument("--runs", type=int, default=50)
-    parser.add_argument("--first-seed", type=int, default=2000)
+    parser.add_argument("--first-seed", type=int, default=3000)
     parser.add_argument("--log", type=Path)
     asked = parser.parse_args()
     scenarios, seeds = asked.scenarios or list(DRAWN), range(asked.first_seed, asked.first_seed + asked.runs)

@@ -64,7 +64,7 @@ class Shifted(Dataset):
 
 def plain_speed(data, size, device):
     """Images a second, over three epochs after one that starts the workers and warms the device."""
-    trunk = nn.Sequential(built_in(size), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    trunk = nn.Sequential(built_in(size, textured=True), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     net = nn.Sequential(trunk, nn.Linear(trunk(torch.zeros(2, 3, size, size)).shape[1], 1)).to(device)
     optimiser = torch.optim.AdamW(net.parameters())
     loader = DataLoader(

@@ -1,4 +1,4 @@
-"""TrainingRows speed beside the paper's net in a plain float32 loop, and memory on many files (Linux).
+"""Training speed beside the paper's net in a plain float32 loop, and memory on many files (Linux).
 
     python benchmarks/training.py speed
     python benchmarks/training.py scale [FILES ...]

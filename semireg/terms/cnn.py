@@ -42,7 +42,7 @@ from semireg.vision.training.options import VOLUME_SIZE, Options
 lazy from semireg.vision.adjustment import last_layer
 lazy from semireg.vision.networks.committee import Committee
 lazy from semireg.vision.training.fixed_features import read_fixed_features
-lazy from semireg.vision.training.members import frozen_features, train_members
+lazy from semireg.vision.training.members import Members, frozen_features, train_members
 lazy from semireg.vision.training.objective import Task
 lazy from semireg.vision.training.plan import Plan
 
@@ -78,7 +78,7 @@ class CNN(Term, tag="term.cnn"):
         """The layers are checked when they are built, which needs torch."""
         outputs = self.blocks[0].size if self.blocks else 1
         require((self.fixed is None) == bool(self.blocks), "networks")
-        for member in self.ensemble.members:
+        for member in (*self.ensemble.members, *self.ensemble.companions):
             require(member["bias"].shape == member["weight"].shape[1:] == (outputs,), "networks")
         require(self.profile.size == self.ensemble.size, "image statistics")
         require(self._form.shape == self.ensemble.form.shape, "image shapes")
@@ -235,9 +235,15 @@ class _LoadedLearner(CNNLearner):
                 f"last_layer='fixed' in {self.label} is for a model with one linear predictor."
             )
         task = _task(regression, context, predict_covariates=mode == "held_out")
-        members = train_members(
-            self.plan, self.images, task, context.groups, run.seed, run.device, run.progress, run.n_jobs
-        )
+
+        def train(plan: Plan) -> Members:
+            return train_members(
+                plan, self.images, task, context.groups, run.seed, run.device, run.progress, run.n_jobs
+            )
+
+        members = train(self.plan)
+        if companion := self.plan.companion:
+            members = last_layer.with_companions(members, train(companion), task, regression)
         if mode == "held_out":
             second = read_fixed_features(
                 self.plan, self.images, task, members, run.seed, device, run.progress

@@ -23,6 +23,7 @@ MOST_COVARIATES = 24
 # The score's weight is near 1 and the other columns have SDs below 1, so this hardly shrinks them.
 # Shrinking them would hand part of the image's effect back to the covariates.
 _PRIOR_SD = 2.5
+_GROUPS_A_COMPONENT = 12  # the second-order correction then widens an interval by about 4%
 _ROWS_FOR_COMPONENTS, _ROWS_FOR_DISAGREEMENT = 2000, 500
 
 
@@ -40,6 +41,18 @@ class LastLayer:
     learnt_too_little: bool = False
 
 
+def with_companions(members: Members, companions: Members, task: Task, regression: Regression) -> Members:
+    """Two kinds of net, trained on the same folds, stacked into one."""
+    first, second = _shares(members.held_out, companions.held_out, task, regression)
+    ensemble = replace(
+        members.ensemble.transformed(np.diag(first)),
+        companions=companions.ensemble.transformed(np.diag(second)).members,
+    )
+    return replace(
+        members, ensemble=ensemble, held_out=members.held_out * first + companions.held_out * second
+    )
+
+
 def held_out(
     members: Members,
     second: RidgeReadings,
@@ -53,13 +66,14 @@ def held_out(
     Each is a weighted sum of the net's reading and the ridge regression's. ``regression`` lacks the image,
     and new rows will get the mean of ``averaged`` members.
     """
-    pairs = np.stack([members.held_out, second.held_out], axis=2)
     scores = task.scores
-    shares = list(stacking.for_outcomes(pairs[:, :scores], regression))
-    shares += [stacking.for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, scores)]
-    of_nets, of_ridge = np.transpose(shares)
+    of_nets, of_ridge = _shares(members.held_out, second.held_out, task, regression)
     stacked = members.held_out * of_nets + second.held_out * of_ridge
-    ridge = replace(second.ridge, weights=second.ridge.weights * of_ridge.astype(np.float32))
+    shown = unread_share.shown_covariates(stacked[:, scores:])
+    correction = _second_order(stacked, second.components, task, shown, int(members.groups.max()) + 1)
+    stacked += second.components @ correction
+    weights = second.ridge.weights * of_ridge + second.loadings @ correction
+    ridge = replace(second.ridge, weights=weights.astype(np.float32))
     ensemble = replace(members.ensemble.transformed(np.diag(of_nets)), ridge=ridge)
 
     kept = np.eye(stacked.shape[1])[:, : scores + MOST_COVARIATES]
@@ -75,7 +89,6 @@ def held_out(
         return layer
 
     differ = unread_share.disagreement(members.held_out, second.held_out)
-    shown = unread_share.shown_covariates(stacked[:, scores:])
     outcomes = task.working_residuals().T
     # The scores count by their variance, as they do in what the image removes.
     of_outcome = float(np.average(differ[:scores], weights=stacked[:, :scores].var(0) + 1e-300))
@@ -112,10 +125,31 @@ def prior(name: str, columns: Array, regression: Regression) -> Block:
     return Block(name, columns.shape[1], _PRIOR_SD * regression.effect_scale)
 
 
+def _second_order(stacked: Array, components: Array, task: Task, shown: Array, groups: int) -> Array:
+    """The weights, (components, outputs), of what the leading components add to each ``shown`` covariate.
+
+    Both readers are shrunk, so they leave some of a covariate even where the features hold it. Least squares
+    on all rows leaves none, and does not use the outcome. It adjusts as the components would as columns of
+    the model, but adds no weights to it (Liu, Mukherjee and Robins, 2020).
+    """
+    outputs, leading = task.scores + np.flatnonzero(shown), components[:, : groups // _GROUPS_A_COMPONENT]
+    errors = task.targets[:, shown] - stacked[:, outputs]
+    weights = np.zeros((components.shape[1], stacked.shape[1]))
+    weights[: leading.shape[1], outputs] = np.linalg.lstsq(leading - leading.mean(0), errors)[0]
+    return weights
+
+
+def _shares(first: Array, second: Array, task: Task, regression: Regression) -> Array:
+    """The stacking weights, (2, outputs), of two readers' held-out readings."""
+    pairs = np.stack([first, second], axis=2)
+    shares = list(stacking.for_outcomes(pairs[:, : task.scores], regression))
+    shares += [stacking.for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, task.scores)]
+    return np.transpose(shares)
+
+
 def _net_outputs(ensemble: Ensemble, inputs: Inputs, device: torch.device) -> Array:
     """Shape (members, rows, outputs)."""
-    nets = Committee(ensemble, device).members
-    return np.array([apply(net, inputs, device) for net in nets], np.float64)
+    return apply(Committee(ensemble, device).nets, inputs, device).swapaxes(0, 1).astype(np.float64)
 
 
 def _sample(inputs: Inputs, most: int) -> Inputs:

@@ -12,14 +12,13 @@ from semireg.vision.training.ridge import residuals
 
 # Readers of a trait that is read in full still differ by about this over the rows, as each estimates weights.
 SAMPLING_DISAGREEMENT = 15.0
-# With independent errors, one minus the readers' correlation would be the unread share itself. They learn
-# from the same rows and share most of their errors, so it shows about a fifth of that share.
-UNREAD_PER_DISAGREEMENT = 5.0
-# More disagreement than this implies may only mean that one reader is the better. It lies between the shares,
-# 0.1 to 0.7, that were left in simulations on dermoscopy.
-MOST_UNREAD = 0.4
-# The SD of the unread share over its mean, so that its 95% range covers both none and twice the mean.
-RELATIVE_SD = 0.55
+# The root of the disagreement is the SD of each reader's own error. They also share errors, which it hides.
+UNREAD_PER_ERROR = 1.2
+# More disagreement than this implies may only mean that one reader is the better.
+MOST_UNREAD = 0.32
+# The SD of the unread share over its mean. In simulations on dermoscopy, readers that disagreed alike left
+# from almost none to 1.5 times the mean.
+RELATIVE_SD = 0.65
 
 # A trait has not been learnt if the two readers' scores disagree by this much, and the nets' own do too.
 _READERS_DISAGREE, _NETS_DISAGREE = 0.2, 0.07
@@ -42,12 +41,12 @@ def shown_covariates(predicted: Array) -> Array:
 def unread_share(of_outcome: float, of_covariates: Array, rows: int) -> float:
     """The confounding that is expected to remain, as a multiple of what was removed.
 
-    The bias is a product of what is unread about the outcome and about a covariate, so the two disagreements
-    enter by their geometric mean. ``of_covariates`` has those of the covariates that the image shows.
+    There is no bias if either the outcome's score or the covariate is read in full, so the smaller
+    disagreement counts. ``of_covariates`` has those of the covariates that the image shows.
     """
     worst = of_covariates.max() if of_covariates.size else 1.0
-    excess = np.sqrt(of_outcome * worst) - SAMPLING_DISAGREEMENT / rows
-    return float(np.clip(UNREAD_PER_DISAGREEMENT * excess, 0, MOST_UNREAD))
+    excess = min(of_outcome, worst) - SAMPLING_DISAGREEMENT / rows
+    return float(min(UNREAD_PER_ERROR * np.sqrt(max(excess, 0)), MOST_UNREAD))
 
 
 def shows_outcome(columns: Array, outcome: Array, covariates: Array) -> bool:

@@ -13,7 +13,8 @@ from semireg.errors import SemiregError
 from semireg.util.arrays import Array, spans
 from semireg.util.progress import bar
 from semireg.vision.networks import backbones
-from semireg.vision.networks.ensemble import Architecture, Ensemble, Ridge, Weights
+from semireg.vision.networks.augment import view
+from semireg.vision.networks.ensemble import VIEWS, Architecture, Ensemble, Ridge, Weights
 from semireg.vision.networks.hardware import repeatable, seeded, tensor, within_memory
 from semireg.vision.networks.layers import Membership, Network, Standardise, row_means
 from semireg.vision.networks.patches import PatchFeatures
@@ -99,6 +100,10 @@ class Committee:
             body = encoder() if shared is None else Standardise(np.zeros(features), np.ones(features))
             return Network(body, features, outputs, attends="attention" in weights)
 
+        def companion(weights: Weights) -> Network:
+            body = backbones.encoder(None, form, textured=True)
+            return Network(body, *weights["weight"].shape, attends="attention" in weights)
+
         def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:
             if isinstance(backbone, str | Architecture):
                 # A small file may name a huge net; the meta device tells the shapes without allocating.
@@ -116,6 +121,7 @@ class Committee:
             with seeded(0), torch.inference_mode(False):
                 self.front = nn.Identity() if shared is None else restore(encoder, shared)
                 self.members = [restore(partial(member, w), w) for w in ensemble.members]
+                self.companions = [restore(partial(companion, w), w) for w in ensemble.companions]
                 self.ridge = None
                 if ridge := ensemble.ridge:
                     pretrained = None if ridge.pretrained is None else restore(encoder, ridge.pretrained)
@@ -131,11 +137,21 @@ class Committee:
 
     def _outputs(self, batch: torch.Tensor, membership: Membership = None) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
-            outputs = self._heads(self.front(batch), membership)
+            outputs = self.nets(self.front(batch), membership)
             return outputs if self.ridge is None else outputs + self.ridge(batch, membership)
 
-    def _heads(self, inputs: torch.Tensor, membership: Membership = None) -> torch.Tensor:
-        return torch.stack([member(inputs, membership) for member in self.members], 1)
+    def nets(self, inputs: torch.Tensor, membership: Membership = None) -> torch.Tensor:
+        """The networks' part of the outputs, (rows, members, outputs), from images or frozen features."""
+        seen = self._views(inputs)
+        outputs = [member(own, membership) for member, own in zip(self.members, seen, strict=True)]
+        for number, companion in enumerate(self.companions):
+            outputs[number] = outputs[number] + companion(seen[number], membership)
+        return torch.stack(outputs, 1)
+
+    def _views(self, inputs: torch.Tensor) -> list[torch.Tensor]:
+        """What each member sees. The members' mean then averages over views too, at no cost."""
+        turned = self.ensemble.turned
+        return [view(inputs, number % VIEWS) if turned else inputs for number in range(len(self.members))]
 
     def outputs(self, inputs: Inputs) -> Array:
         """Shape (members, rows, outputs)."""
@@ -144,7 +160,7 @@ class Committee:
         if known is None:
             outputs = apply(self._outputs, inputs, self.device)
         else:
-            outputs = apply(self._heads, arranged_like(inputs, known), self.device)
+            outputs = apply(self.nets, arranged_like(inputs, known), self.device)
             if self.ridge is not None:
                 outputs += apply(self.ridge, inputs, self.device)
         return outputs.swapaxes(0, 1).astype(np.float64)
@@ -153,8 +169,8 @@ class Committee:
         """Each image's weight in its row, as the mean over the members."""
 
         def salience(batch: torch.Tensor) -> torch.Tensor:
-            inputs = self.front(batch)
-            return torch.stack([member.salience(member.body(inputs)) for member in self.members], 1)
+            seen = zip(self.members, self._views(self.front(batch)), strict=True)
+            return torch.stack([member.salience(member.body(own)) for member, own in seen], 1)
 
         logs = apply(salience, lists.images, self.device).astype(np.float64)
         return np.concatenate([softmax(row, 0).mean(1) for row in np.split(logs, lists.starts[1:])])

@@ -11,6 +11,7 @@ from semireg.util.records import Record, UserObject, require
 from semireg.vision.reading.form import ImageForm
 
 MOST_MEMBERS = 100
+SMALLEST_TEXTURED = 32  # pixels a side; smaller images have too few to average texture over
 VIEWS = 8  # the symmetries of a square
 _LOADER_ARGUMENTS = re.compile("pretrained|checkpoint|cache|device|pruned")
 _LARGEST_ARGUMENT = 2**14  # wider than any layer in timm
@@ -70,7 +71,9 @@ class Ridge(Record, tag="ridge"):
 class Ensemble(Record, tag="ensemble"):
     """Each member's weights. With a frozen backbone, ``shared`` holds it and the members are heads.
 
-    ``textured`` says that the built-in net's first layer is a ``Texture``.
+    ``textured`` says that the built-in net's first layer is a ``Texture``. With ``turned``, each member sees
+    another of an image's eight views. ``companions`` are built-in nets beside a fine-tuned backbone, one for
+    each member, which adds their outputs to its own.
     """
 
     backbone: Backbone
@@ -82,6 +85,8 @@ class Ensemble(Record, tag="ensemble"):
     ridge: Ridge | None = None
     channels: int = 3
     volume: bool = False
+    turned: bool = False
+    companions: tuple[Weights, ...] = ()
 
     @property
     def form(self) -> ImageForm:
@@ -92,25 +97,31 @@ class Ensemble(Record, tag="ensemble"):
         self.form.validate()
         check_count("cnn()'s number of views", self.views, 1, VIEWS)
         check_count("cnn()'s members", len(self.members), 1, MOST_MEMBERS)
+        require(self.shared is None or not (self.turned or self.companions), "networks")
+        if self.companions:
+            require(len(self.companions) == len(self.members), "networks")
+            require(self.size >= SMALLEST_TEXTURED and not self.volume, "networks")
         if self.ridge:
             shape = (len(self.members), len(self.ridge.mean), *self.members[0]["bias"].shape)
             require(self.ridge.weights.shape == shape, "image features")
 
     def with_heads(self, heads: list[tuple[Array, Array]]) -> Ensemble:
         """With each net's last weights and bias replaced."""
-        members = tuple(
-            weights | {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)}
-            for weights, (weight, bias) in zip(self.members, heads, strict=True)
-        )
-        return replace(self, members=members)
+        members = (_with_head(weights, *head) for weights, head in zip(self.members, heads, strict=True))
+        return replace(self, members=tuple(members))
 
     def transformed(self, matrix: Array, shift: Array | float = 0.0) -> Ensemble:
         """The ensemble whose outputs are this one's times ``matrix``, plus ``shift``."""
-        nets = self.with_heads([(w["weight"] @ matrix, w["bias"] @ matrix + shift) for w in self.members])
+        members = tuple(_with_head(w, w["weight"] @ matrix, w["bias"] @ matrix + shift) for w in self.members)
+        companions = tuple(_with_head(w, w["weight"] @ matrix, w["bias"] @ matrix) for w in self.companions)
         ridge = self.ridge and replace(self.ridge, weights=(self.ridge.weights @ matrix).astype(np.float32))
-        return replace(nets, ridge=ridge)
+        return replace(self, members=members, companions=companions, ridge=ridge)
 
     def first(self, count: int) -> Ensemble:
         """With only its first ``count`` members."""
         ridge = self.ridge and replace(self.ridge, weights=self.ridge.weights[:count])
-        return replace(self, members=self.members[:count], ridge=ridge)
+        return replace(self, members=self.members[:count], companions=self.companions[:count], ridge=ridge)
+
+
+def _with_head(weights: Weights, weight: Array, bias: Array) -> Weights:
+    return weights | {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)}

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from semireg.vision.networks.ensemble import SMALLEST_TEXTURED
 from semireg.vision.networks.patches import ROOT_OFFSET, Patches
 
-SMALLEST_SIZE = 32  # smaller images have too few pixels to average over
 _FILTERS, _SIDE = 32, 3
 _WHITENING_RIDGE = 0.003
 # From this size on, pixels are first averaged in blocks. The finest detail is mostly noise and compression.
@@ -35,9 +35,11 @@ class Texture(nn.Module):
         super().__init__()
         self.block = 1 if size < _HALVED_FROM else max(2, math.ceil(size / _LARGEST_SIDE))
         pixels = size // self.block
-        self.cell = max(math.ceil(pixels / _CELLS), _SMALLEST_CELL)
-        self.width, self.side = 2 * _FILTERS, math.ceil((pixels - _SIDE + 1) / self.cell)
-        self.rows_a_pass = max(_NUMBERS_A_PASS // (_FILTERS * pixels**2), 1)
+        self.stride = 2 if size == SMALLEST_TEXTURED else 1
+        responses = (pixels - _SIDE) // self.stride + 1
+        self.cell = max(math.ceil(responses / _CELLS), _SMALLEST_CELL)
+        self.width, self.side = 2 * _FILTERS, math.ceil(responses / self.cell)
+        self.rows_a_pass = max(_NUMBERS_A_PASS // (_FILTERS * responses**2), 1)
         self.register_buffer("filters", torch.zeros(_FILTERS, channels, _SIDE, _SIDE))
         self.register_buffer("bias", torch.zeros(_FILTERS))
 
@@ -57,7 +59,7 @@ class Texture(nn.Module):
             return torch.cat([self._maps(part) for part in parts])
 
     def _maps(self, pixels: torch.Tensor) -> torch.Tensor:
-        responses = functional.conv2d(self._reduced(pixels), self.filters, self.bias)
+        responses = functional.conv2d(self._reduced(pixels), self.filters, self.bias, self.stride)
         signed = functional.avg_pool2d(responses, self.cell, ceil_mode=True)
         absolute = functional.avg_pool2d(responses.abs(), self.cell, ceil_mode=True)
         return (torch.cat([absolute + signed, absolute - signed], 1) / 2 + ROOT_OFFSET).sqrt()

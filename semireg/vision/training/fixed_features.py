@@ -25,10 +25,15 @@ from semireg.vision.training.plan import Plan
 
 @dataclass(frozen=True)
 class RidgeReadings:
-    """The reader, with a set of weights for each of the nets, and its held-out (rows, outputs)."""
+    """The reader, with a set of weights for each of the nets, and its held-out (rows, outputs).
+
+    ``components``, (rows, components), are the centred features times ``loadings``.
+    """
 
     ridge: Ridge
     held_out: Array
+    components: Array
+    loadings: Array
 
 
 def read_fixed_features(
@@ -56,4 +61,6 @@ def read_fixed_features(
     return RidgeReadings(
         Ridge(filters, bias, pretrained, mean, for_each_net),
         np.hstack([fit.held_out for fit in fits]),
+        components,
+        loadings,
     )

@@ -116,7 +116,8 @@ def train_members(
     }
     options, channels = plan.options, all_images(images).shape[-1]
     ensemble = Ensemble(options.backbone, options.size, plan.encoder.views, shared, weights, plan.textured)
-    ensemble = replace(ensemble, channels=channels, volume=options.volume)
+    turned = crossed and recipe.augment == "dihedral"
+    ensemble = replace(ensemble, channels=channels, volume=options.volume, turned=turned)
     return Members(ensemble, history, held_out, inputs, groups)
 
 

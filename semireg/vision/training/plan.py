@@ -10,8 +10,8 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.util.records import UserObject
-from semireg.vision.networks import backbones, inspection, texture
-from semireg.vision.networks.ensemble import VIEWS
+from semireg.vision.networks import backbones, inspection
+from semireg.vision.networks.ensemble import SMALLEST_TEXTURED, VIEWS
 from semireg.vision.networks.hardware import seeded
 from semireg.vision.networks.layers import Encoder
 from semireg.vision.reading.form import ImageForm
@@ -89,6 +89,13 @@ class Plan:
         return self.options.size >= _CROPPED_FROM and not settings.get("fixed_input_size")
 
     @property
+    def companion(self) -> Plan | None:
+        """The built-in net, to train beside a fine-tuned one. It costs little, and errs on other images."""
+        own = replace(self.options, backbone=None)
+        wanted = self.fine_tunes and own.last_layer == "held_out" and _is_textured(own)
+        return Plan.of(own) if wanted else None
+
+    @property
     def textured(self) -> bool:
         return _is_textured(self.options)
 
@@ -135,17 +142,17 @@ class Plan:
     def _epochs(self, rows: int, batches: int, has_lists: bool) -> int:
         """The usual number, but a small study needs a minimum of steps, and a huge one fewer passes."""
         options = self.options
-        usual: float
+        usual: float = 8 if self.textured else 20
         if self.fine_tunes:
             usual, fewest_steps = 6, 100
         elif options.augment == "dihedral":
-            usual, fewest_steps = 30, 300 if has_lists else 200
+            usual, fewest_steps = 1.5 * usual, 300 if has_lists else 200
         elif has_lists:  # the net must first find which images matter
             usual, fewest_steps = 20, 300
         elif options.backbone is None and options.size <= TINY_IMAGE:
-            usual, fewest_steps = min(rows / _ROWS_AN_EPOCH, 20), 100
+            usual, fewest_steps = min(rows / _ROWS_AN_EPOCH, usual), 100
         else:
-            usual, fewest_steps = 20, 200
+            fewest_steps = 200
         usual *= min(1, math.sqrt(_HUGE_STUDY / rows))
         return math.ceil(max(usual, min(fewest_steps / batches, _MOST_EPOCHS), _FEWEST_EPOCHS))
 
@@ -169,4 +176,4 @@ def _fix_first_layers(net: torch.nn.Module) -> None:
 
 
 def _is_textured(options: Options) -> bool:
-    return options.backbone is None and options.size >= texture.SMALLEST_SIZE and not options.volume
+    return options.backbone is None and options.size >= SMALLEST_TEXTURED and not options.volume

@@ -9,7 +9,7 @@ from scipy.special import expit
 import semireg
 from semireg import SemiregError, SemiregWarning
 from semireg.datasets import simulate_lesions
-from semireg.vision.adjustment import unread_share
+from semireg.vision.adjustment import last_layer, unread_share
 
 TERM = "cnn(image, size=8, members=3, epochs=4)"
 
@@ -134,9 +134,24 @@ def test_readers_that_agree_leave_little_unread():
     readings[0, :, 2] = 0
     differ = unread_share.disagreement(*readings)
     assert differ == pytest.approx([0.01 / 1.01, 0.04 / 1.04, 1], rel=0.05)
-    assert unread_share.unread_share(0.01, np.array([0.04, 0.02]), 3000) == pytest.approx(0.075)
+    assert unread_share.unread_share(0.045, np.array([0.2, 0.02]), 3000) == pytest.approx(0.24)
+    assert unread_share.unread_share(0.3, np.array([0.045, 0.02]), 3000) == pytest.approx(0.24)
     assert unread_share.unread_share(0.01, np.array([0.04]), 500) == 0
-    assert unread_share.unread_share(0.5, np.array([0.5]), 500) == pytest.approx(0.4)
+    assert unread_share.unread_share(0.5, np.array([0.5]), 500) == pytest.approx(0.32)
+
+
+def test_a_predicted_covariate_leaves_nothing_to_the_leading_components(monkeypatch):
+    seen, held_out = {}, last_layer.held_out
+
+    def watched(members, second, task, *others):
+        layer = held_out(members, second, task, *others)
+        seen.update(components=second.components, left=task.targets[:, 0] - layer.columns[:, 1])
+        return layer
+
+    monkeypatch.setattr(last_layer, "held_out", watched)
+    fitted("y ~ x", 0.0)
+    products = seen["left"] @ seen["components"] / 600
+    assert np.abs(products[:50]).max() < 1e-6 < np.abs(products[50:]).mean()
 
 
 def test_a_faint_trait_is_said_not_to_be_learnt():

@@ -17,10 +17,11 @@ from semireg import SemiregError
 from semireg.datasets import simulate_lesions
 from semireg.util.records import UserObject
 from semireg.vision.networks import backbones, layers
+from semireg.vision.networks.augment import cropped
 from semireg.vision.networks.committee import Committee
 from semireg.vision.networks.ensemble import Architecture, Ensemble
 from semireg.vision.reading.form import ImageForm
-from semireg.vision.training.muon import Muon, magnitude, relative
+from semireg.vision.training.muon import Muon, magnitude, orthogonalised, relative
 from semireg.vision.training.options import Options
 from semireg.vision.training.plan import Plan
 
@@ -188,6 +189,42 @@ def test_a_large_net_trains_every_layer_that_it_uses():
     (weights,) = fit._state.model.terms[-1].ensemble.members
     for name, start in net.state_dict().items():
         assert np.allclose(weights[f"body.trunk.{name}"], start, atol=1e-6) == name.startswith("unused")
+
+
+@pytest.mark.parametrize("shape", [(16, 144), (40, 8)])
+def test_a_step_has_the_singular_values_of_four_rounds_of_the_quintic(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -2, shape[1])
+    left, values, right = torch.linalg.svd(matrix / matrix.norm(), full_matrices=False)
+    for _ in range(4):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(orthogonalised(matrix), left * values @ right, atol=1e-3, rtol=0)
+
+
+def test_on_large_images_a_convolutional_net_trains_on_crops_with_its_first_layers_fixed(downloads):
+    plan = Plan.of(Options(size=128, backbone="resnet18"))
+    fixed = {name for name, weight in plan.encoder.trunk.named_parameters() if not weight.requires_grad}
+    assert {name.split(".")[0] for name in fixed} == {"conv1", "bn1", "layer1"}
+    assert cropped(torch.zeros(2, 128, 128, 3), plan.recipe(1000).margin).shape == (2, 96, 96, 3)
+    for options in (Options(size=64, backbone="test_resnet"), Options(size=160, backbone="test_vit")):
+        whole = Plan.of(options)
+        assert whole.recipe(1000).margin == 0
+        assert all(weight.requires_grad for weight in whole.encoder.parameters())
+
+
+def test_the_built_in_net_beside_a_backbone_reads_what_that_cannot(tmp_path):
+    net, data = own_net(), simulate_lesions(200, size=32)
+    nn.init.zeros_(net[0].weight).requires_grad_(False)
+    nn.init.ones_(net[1].bias)  # so that it counts as pretrained
+    term = "cnn(image, size=32, backbone=net, members=3, epochs=10, augment='dihedral')"
+    fit = semireg.fit(f"trait ~ {term}", data[:150], "mle", family="gaussian")
+    ensemble, images = fit._state.model.terms[-1].ensemble, np.stack(data.image[150:])
+    readings = Committee(replace(ensemble, ridge=None), CPU).outputs(images)[..., 0]
+    assert np.corrcoef(readings.mean(0), data.trait[150:])[0, 1] > 0.7
+    # The second member sees each image upside down.
+    unturned = Committee(replace(ensemble, ridge=None, turned=False), CPU).outputs(images[:, ::-1])
+    np.testing.assert_allclose(unturned[1, :, 0], readings[1], atol=1e-5)
+    fit.save(tmp_path / "model")
+    assert semireg.load(tmp_path / "model", {"net": net}).predict(data).equals(fit.predict(data))
 
 
 def test_a_transformer_takes_gentle_steps(downloads):
