@@ -1,6 +1,6 @@
 """Accuracy on HAM10000's test split, and the time to fit beside that of the paper's recipe.
 
-    SEMIREG_DATA=folder python benchmarks/ham10000.py [default] [dihedral] [resnet18] [resnet18-tv]
+    SEMIREG_DATA=folder python benchmarks/ham10000.py [default] [dihedral] [resnet18]
     SEMIREG_DATA=folder python benchmarks/ham10000.py diagnosis
 
 The paper's recipe is three nets for 50 epochs, projected from batches that are timed in the same run.
@@ -26,7 +26,6 @@ TERMS = {
     "default": "cnn(image)",
     "dihedral": "cnn(image, augment='dihedral')",
     "resnet18": "cnn(image, backbone='resnet18', augment='dihedral')",
-    "resnet18-tv": "cnn(image, backbone='resnet18.tv_in1k', augment='dihedral')",
 }
 
 

@@ -103,7 +103,8 @@ def encoder(
         trunk = layers.kovylov2021(form.size, form.channels)
     else:
         trunk = _from_timm(backbone, form.size, pretrained)
-    settings, channels = getattr(trunk, "pretrained_cfg", {}), _input_channels(trunk, form)
+    settings = getattr(trunk, "pretrained_cfg", {})
+    channels = form.channels if is_own(backbone) else _input_channels(trunk, form)
     mean, sd = (
         255 * np.resize(settings.get(key, plain), channels) for key, plain in (("mean", 0), ("std", 1))
     )

@@ -142,13 +142,14 @@ class Plan:
     def _epochs(self, rows: int, batches: int, has_lists: bool) -> int:
         """The usual number, but a small study needs a minimum of steps, and a huge one fewer passes."""
         options = self.options
-        usual: float = 8 if self.textured else 20
+        # With lists, the net must first find which images matter.
+        usual: float = 8 if self.textured and not has_lists else 20
         if self.fine_tunes:
             usual, fewest_steps = 6, 100
         elif options.augment == "dihedral":
             usual, fewest_steps = 1.5 * usual, 300 if has_lists else 200
-        elif has_lists:  # the net must first find which images matter
-            usual, fewest_steps = 20, 300
+        elif has_lists:
+            fewest_steps = 300
         elif options.backbone is None and options.size <= TINY_IMAGE:
             usual, fewest_steps = min(rows / _ROWS_AN_EPOCH, usual), 100
         else:
