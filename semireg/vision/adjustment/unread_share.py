@@ -12,8 +12,9 @@ from semireg.vision.training.ridge import residuals
 
 # Readers of a trait that is read in full still differ by about this over the rows, as each estimates weights.
 SAMPLING_DISAGREEMENT = 15.0
-# The root of the disagreement is the SD of each reader's own error. They also share errors, which it hides.
-UNREAD_PER_ERROR = 1.2
+# With independent errors, one minus the readers' correlation would be the unread share itself. They learn
+# from the same rows and share most of their errors, so it shows about a sixth of that share.
+UNREAD_PER_DISAGREEMENT = 6.0
 # More disagreement than this implies may only mean that one reader is the better.
 MOST_UNREAD = 0.32
 # The SD of the unread share over its mean. In simulations on dermoscopy, readers that disagreed alike left
@@ -46,7 +47,7 @@ def unread_share(of_outcome: float, of_covariates: Array, rows: int) -> float:
     """
     worst = of_covariates.max() if of_covariates.size else 1.0
     excess = min(of_outcome, worst) - SAMPLING_DISAGREEMENT / rows
-    return float(min(UNREAD_PER_ERROR * np.sqrt(max(excess, 0)), MOST_UNREAD))
+    return float(np.clip(UNREAD_PER_DISAGREEMENT * excess, 0, MOST_UNREAD))
 
 
 def shows_outcome(columns: Array, outcome: Array, covariates: Array) -> bool:

@@ -52,7 +52,7 @@ def test_the_estimate_moves_on_by_a_share_of_what_the_image_removed(plain, allow
     removed = without - plain.params["x"]
     assert plain.params["x"] > 4 * plain.bse["x"]
     assert allowed.params["x"] == pytest.approx(plain.params["x"] - 0.4 * removed)
-    assert allowed.bse["x"] == pytest.approx(np.hypot(plain.bse["x"], 0.55 * 0.4 * removed))
+    assert allowed.bse["x"] == pytest.approx(np.hypot(plain.bse["x"], 0.65 * 0.4 * removed))
     assert allowed.draws()["x"].std() == pytest.approx(allowed.bse["x"], rel=0.03)
     assert allowed.conf_int().loc["x"].prod() < 0
 
