@@ -43,7 +43,7 @@ class LastLayer:
 
 def with_companions(members: Members, companions: Members, task: Task, regression: Regression) -> Members:
     """Two kinds of net, trained on the same folds, stacked into one."""
-    first, second = _shares(members.held_out, companions.held_out, task, regression)
+    first, second = stacking.weights_of(members.held_out, companions.held_out, task, regression)
     ensemble = replace(
         members.ensemble.transformed(np.diag(first)),
         companions=companions.ensemble.transformed(np.diag(second)).members,
@@ -67,7 +67,7 @@ def held_out(
     and new rows will get the mean of ``averaged`` members.
     """
     scores = task.scores
-    of_nets, of_ridge = _shares(members.held_out, second.held_out, task, regression)
+    of_nets, of_ridge = stacking.weights_of(members.held_out, second.held_out, task, regression)
     stacked = members.held_out * of_nets + second.held_out * of_ridge
     shown = unread_share.shown_covariates(stacked[:, scores:])
     correction = _second_order(stacked, second.components, task, shown, int(members.groups.max()) + 1)
@@ -137,14 +137,6 @@ def _second_order(stacked: Array, components: Array, task: Task, shown: Array, g
     weights = np.zeros((components.shape[1], stacked.shape[1]))
     weights[: leading.shape[1], outputs] = np.linalg.lstsq(leading - leading.mean(0), errors)[0]
     return weights
-
-
-def _shares(first: Array, second: Array, task: Task, regression: Regression) -> Array:
-    """The stacking weights, (2, outputs), of two readers' held-out readings."""
-    pairs = np.stack([first, second], axis=2)
-    shares = list(stacking.for_outcomes(pairs[:, : task.scores], regression))
-    shares += [stacking.for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, task.scores)]
-    return np.transpose(shares)
 
 
 def _net_outputs(ensemble: Ensemble, inputs: Inputs, device: torch.device) -> Array:

@@ -4,21 +4,22 @@ The weights have half-normal priors of scale 1. On noise, held-out readings tend
 and a negative weight would make that a fit.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from scipy.optimize import nnls
 
 from semireg.inference.laplace import approximate
 from semireg.inference.regression import Block, Regression
 from semireg.util.arrays import Array
+from semireg.vision.training.objective import Task
 
 
-def for_outcomes(scores: Array, regression: Regression) -> Iterator[Array]:
-    """For each linear predictor in turn, given ``scores`` as (rows, predictors, readers)."""
+def weights_of(first: Array, second: Array, task: Task, regression: Regression) -> Array:
+    """Shape (2, outputs), for two readers' (rows, outputs). ``regression`` lacks the image."""
+    pairs = np.stack([first, second], axis=2)
     mode = approximate(regression, bayesian=True).mode if regression.family.multi_predictor else np.empty(0)
-    for k in range(scores.shape[1]):
-        yield for_outcome(scores[:, k], regression.one_predictor(k, mode))
+    weights = [for_outcome(pairs[:, k], regression.one_predictor(k, mode)) for k in range(task.scores)]
+    weights += [for_covariate(pairs[:, j], x) for j, x in enumerate(task.targets.T, task.scores)]
+    return np.transpose(weights)
 
 
 def for_outcome(scores: Array, regression: Regression) -> Array:
