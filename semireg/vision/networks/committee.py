@@ -101,7 +101,7 @@ class Committee:
             return Network(body, features, outputs, attends="attention" in weights)
 
         def companion(weights: Weights) -> Network:
-            body = backbones.encoder(None, form, textured=True)
+            body = backbones.encoder(None, form, textured=not ensemble.textured)
             return Network(body, *weights["weight"].shape, attends="attention" in weights)
 
         def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:
