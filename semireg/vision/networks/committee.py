@@ -86,6 +86,12 @@ class _RidgeReader(nn.Module):
         return torch.einsum("rf,mfo->rmo", row_means(features, membership) - self.mean, self.weights)
 
 
+def _network(body: nn.Module, weights: Weights) -> Network:
+    """With a head that these weights fit."""
+    features, outputs = weights["weight"].shape
+    return Network(body, features, outputs, attends="attention" in weights)
+
+
 class Committee:
     """An ensemble's members, rebuilt from their weights."""
 
@@ -96,13 +102,13 @@ class Committee:
             return backbones.encoder(backbone, form, ensemble.views, textured=ensemble.textured)
 
         def member(weights: Weights) -> Network:
-            features, outputs = weights["weight"].shape
+            features = len(weights["weight"])
             body = encoder() if shared is None else Standardise(np.zeros(features), np.ones(features))
-            return Network(body, features, outputs, attends="attention" in weights)
+            return _network(body, weights)
 
         def companion(weights: Weights) -> Network:
             body = backbones.encoder(None, form, textured=not ensemble.textured)
-            return Network(body, *weights["weight"].shape, attends="attention" in weights)
+            return _network(body, weights)
 
         def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:
             if isinstance(backbone, str | Architecture):
