@@ -99,8 +99,7 @@ def own_speeds(data, size, device):
         formula = f"malignant ~ age + cnn(image, {size=}, epochs={EPOCHS})"
         semireg.fit(formula, data, device=device, progress=False)
     images = 4 * EPOCHS * len(data)  # five nets, each on 4/5 of the rows
-    # The plain loop's net trains first, and its companion on as many images afterwards.
-    return images / seconds[0], len(seconds) * images / (time.perf_counter() - start)
+    return images / seconds[0], images / (time.perf_counter() - start)
 
 
 def main(device):

@@ -48,8 +48,7 @@ def speed():
         plain = paper_speed(np.stack(data.image[:384]), data.malignant[:384].to_numpy())
         start = time.process_time()
         semireg.fit(f"malignant ~ age + cnn(image, {epochs=})", data, device="cpu", progress=False)
-        # Five nets and their companions, each on 4/5 of the rows
-        ours = 8 * epochs * len(data) / (time.process_time() - start)
+        ours = 4 * epochs * len(data) / (time.process_time() - start)  # five nets, each on 4/5 of the rows
         print(
             f"paper {plain:.0f} images/s, semireg {ours:.0f} images/s, ratio {ours / plain:.1f}", flush=True
         )

@@ -35,7 +35,7 @@ MODELS = {
     ),
     "wide": ("thickness ~ " + WAVES, {"method": "evidence_ard", "family": "gaussian"}),
     "cnn": ("malignant ~ age + cnn(image, size=16, members=2, epochs=3)", {}),
-    "cnn_texture": ("malignant ~ age + cnn(image, size=33, members=1, epochs=3, augment='dihedral')", {}),
+    "cnn_texture": ("malignant ~ age + cnn(image, size=32, members=2, epochs=3, augment='dihedral')", {}),
     "cnn_window": ("malignant ~ age + cnn(slice, window=(-900, 0), size=8, members=1, epochs=3)", {}),
     "cnn_volume_lists": ("malignant ~ age + cnn(scans, volume=True, size=4, members=1, epochs=3)", {}),
 }

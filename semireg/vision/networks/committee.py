@@ -107,7 +107,7 @@ class Committee:
             return _network(body, weights)
 
         def companion(weights: Weights) -> Network:
-            body = backbones.encoder(None, form, textured=not ensemble.textured)
+            body = backbones.encoder(None, form, textured=True)
             return _network(body, weights)
 
         def restore[T: nn.Module](build: Callable[[], T], weights: Weights) -> T:

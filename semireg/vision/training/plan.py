@@ -45,20 +45,16 @@ _RELATIVE_RATE, _TYPICAL_WEIGHT = 0.01, 0.03
 
 @dataclass(frozen=True)
 class Plan:
-    """The options, with the encoder that every member starts from and its number of features.
-
-    ``textured`` says that the built-in net's first layer is a ``Texture``.
-    """
+    """The options, with the encoder that every member starts from and its number of features."""
 
     options: Options
     encoder: Encoder
     features: int
     has_attention: bool
-    textured: bool
 
     @classmethod
-    def of(cls, options: Options, texture: bool = True) -> Plan:
-        """Fetch the backbone and try it out. Without ``texture``, the built-in net learns its first layer."""
+    def of(cls, options: Options) -> Plan:
+        """Fetch the backbone and try it out."""
         form = ImageForm(options.size, volume=options.volume)
         backbone = backbones.resolved(options.backbone, options.size)
         backbones.check(backbone, form)
@@ -67,11 +63,12 @@ class Plan:
                 "frozen=True needs a pretrained net. Add one, such as backbone='resnet18', or leave it out."
             )
         views = VIEWS if options.frozen and options.augment == "dihedral" else 1
-        textured = texture and backbone is None and _has_texture(options)
         with seeded(0), torch.inference_mode(False):
-            encoder = backbones.encoder(backbone, form, views, pretrained=True, textured=textured)
+            encoder = backbones.encoder(
+                backbone, form, views, pretrained=True, textured=_is_textured(options)
+            )
             features, attends = inspection.try_out(encoder, backbones.name_of(backbone), form.shape)
-        plan = cls(replace(options, backbone=backbone), encoder, features, attends, textured)
+        plan = cls(replace(options, backbone=backbone), encoder, features, attends)
         if plan.economises:
             _fix_first_layers(encoder)
         return plan
@@ -93,13 +90,14 @@ class Plan:
 
     @property
     def companion(self) -> Plan | None:
-        """A built-in net to train beside this one. It is of another kind, so it errs on other images."""
+        """The built-in net, to train beside a fine-tuned one. It costs little, and errs on other images."""
         own = replace(self.options, backbone=None)
-        if own.last_layer != "held_out" or not _has_texture(own):
-            return None
-        if self.fine_tunes:
-            return Plan.of(own)
-        return Plan.of(own, texture=False) if self.textured and own.size > TINY_IMAGE else None
+        wanted = self.fine_tunes and own.last_layer == "held_out" and _is_textured(own)
+        return Plan.of(own) if wanted else None
+
+    @property
+    def textured(self) -> bool:
+        return _is_textured(self.options)
 
     @property
     def members(self) -> int:
@@ -145,7 +143,7 @@ class Plan:
         """The usual number, but a small study needs a minimum of steps, and a huge one fewer passes."""
         options = self.options
         # With lists, the net must first find which images matter.
-        usual: float = 8 if options.backbone is None and _has_texture(options) and not has_lists else 20
+        usual: float = 8 if self.textured and not has_lists else 20
         if self.fine_tunes:
             usual, fewest_steps = 6, 100
         elif options.augment == "dihedral":
@@ -178,5 +176,5 @@ def _fix_first_layers(net: torch.nn.Module) -> None:
         weight.requires_grad_(False)
 
 
-def _has_texture(options: Options) -> bool:
-    return options.size >= SMALLEST_TEXTURED and not options.volume
+def _is_textured(options: Options) -> bool:
+    return options.backbone is None and options.size >= SMALLEST_TEXTURED and not options.volume
