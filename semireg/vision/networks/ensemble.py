@@ -72,8 +72,8 @@ class Ensemble(Record, tag="ensemble"):
     """Each member's weights. With a frozen backbone, ``shared`` holds it and the members are heads.
 
     ``textured`` says that the built-in net's first layer is a ``Texture``. With ``turned``, each member sees
-    another of an image's eight views. ``companions`` are built-in nets beside a fine-tuned backbone, one for
-    each member, which adds their outputs to its own.
+    another of an image's eight views. ``companions`` are textured built-in nets beside a fine-tuned
+    backbone, one for each member, which adds their outputs to its own.
     """
 
     backbone: Backbone
