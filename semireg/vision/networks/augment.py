@@ -42,13 +42,6 @@ def augmented(images: torch.Tensor, changes: torch.Tensor) -> torch.Tensor:
     return torch.cat([view(part, number).roll(shifts, (1, 2)) for part, (number, *shifts) in parts])
 
 
-def cropped(images: torch.Tensor, margin: float) -> torch.Tensor:
-    """Without this share of the side at each edge. After a shift of no more than that, a random crop."""
-    side = images.shape[1]
-    kept = slice(int(margin * side), side - int(margin * side))
-    return images[:, kept, kept]
-
-
 def by_indexing(images: torch.Tensor, changes: torch.Tensor) -> torch.Tensor:
     """The same for a GPU, where reading the changes would make the step wait."""
     rows, side = torch.arange(len(images), device=images.device), images.shape[1]

@@ -11,7 +11,7 @@ import torch
 
 from semireg.errors import SemiregError
 from semireg.util.arrays import Array
-from semireg.vision.networks.augment import augmented, cropped, draw_changes
+from semireg.vision.networks.augment import augmented, draw_changes
 from semireg.vision.networks.ensemble import Weights
 from semireg.vision.networks.hardware import (
     Feed,
@@ -154,8 +154,7 @@ class _Run:
     def _update(
         self, rows: torch.Tensor, inputs: torch.Tensor, change: torch.Tensor, membership: Membership = None
     ) -> torch.Tensor:
-        if self.recipe.augment != "none":
-            inputs = cropped(augmented(inputs, change), self.recipe.margin)
+        inputs = inputs if self.recipe.augment == "none" else augmented(inputs, change)
         outputs = self.model.network(inputs, membership, self.precision)
         losses, *gradients = self.loss(self.model, outputs, rows)
         by_outputs, self.model.slopes.grad, self.model.aux.grad = self.scaler.scale(gradients)

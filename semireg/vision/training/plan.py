@@ -3,9 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass, replace
-from itertools import compress
 
-import numpy as np
 import torch
 
 from semireg.errors import SemiregError
@@ -32,9 +30,6 @@ _PATIENCE_EPOCHS, _PATIENCE_STEPS = 5, 100
 _LIGHT_TARGET_WEIGHT = 0.25
 _SHRINKS = (1.0, 0.85, 0.7, 0.55)
 _SHORT_SHIFT, _LONG_SHIFT = 1 / 16, 1 / 6  # of the image's side
-# From this size on, a pretrained convolutional net trains on random crops that leave out twice the margin,
-# and its first layers, which hold this share of its weights, stay fixed. Together they halve the work.
-_CROPPED_FROM, _MARGIN, _FIXED_SHARE = 128, 1 / 8, 0.015
 
 # Adam's learning rates
 _BUILT_IN_RATE, _PAPER_RATE, _UNTRAINED_RATE = 1e-2, 1e-3, 3e-3
@@ -68,10 +63,7 @@ class Plan:
                 backbone, form, views, pretrained=True, textured=_is_textured(options)
             )
             features, attends = inspection.try_out(encoder, backbones.name_of(backbone), form.shape)
-        plan = cls(replace(options, backbone=backbone), encoder, features, attends)
-        if plan.economises:
-            _fix_first_layers(encoder)
-        return plan
+        return cls(replace(options, backbone=backbone), encoder, features, attends)
 
     @property
     def fine_tunes(self) -> bool:
@@ -79,14 +71,6 @@ class Plan:
         if self.options.frozen or backbones.is_own(self.options.backbone):
             return False
         return not isinstance(self.options.backbone, UserObject) or inspection.is_trained(self.encoder)
-
-    @property
-    def economises(self) -> bool:
-        """Whether it fine-tunes one of timm's convolutional nets on large images. Those take any size."""
-        if not self.fine_tunes or self.has_attention or isinstance(self.options.backbone, UserObject):
-            return False
-        settings = getattr(self.encoder.trunk, "pretrained_cfg", {})
-        return self.options.size >= _CROPPED_FROM and not settings.get("fixed_input_size")
 
     @property
     def companion(self) -> Plan | None:
@@ -121,7 +105,6 @@ class Plan:
         patience = max(
             _PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / batches), epochs // 2 if well_taught else 0
         )
-        margin = _MARGIN if self.economises else 0.0
         return Recipe(
             epochs=epochs,
             batch=batch,
@@ -131,8 +114,7 @@ class Plan:
             shrinks=_SHRINKS if well_taught and held_out else (1.0,),
             judge_targets=not well_taught,
             augment="none" if options.frozen else options.augment or "none",
-            shift=margin or (_LONG_SHIFT if well_taught and options.backbone is None else _SHORT_SHIFT),
-            margin=margin,
+            shift=_LONG_SHIFT if well_taught and options.backbone is None else _SHORT_SHIFT,
             # On tiny images the casts cost what they save.
             mixed_precision=options.size > TINY_IMAGE and not options.frozen,
             patience=options.epochs or patience,
@@ -167,13 +149,6 @@ class Plan:
             return _TRANSFORMER_RATE, None
         sizes = [magnitude(weight) for weight in matrices(self.encoder)] or [_TYPICAL_WEIGHT]
         return _RELATIVE_RATE * statistics.median(sizes), "relative"
-
-
-def _fix_first_layers(net: torch.nn.Module) -> None:
-    weights = list(net.parameters())
-    counts = np.cumsum([weight.numel() for weight in weights])
-    for weight in compress(weights, counts <= _FIXED_SHARE * counts[-1]):
-        weight.requires_grad_(False)
 
 
 def _is_textured(options: Options) -> bool:

@@ -18,7 +18,6 @@ class Recipe:
     mixed_precision: bool
     augment: str
     shift: float  # the longest, as a share of the image's side
-    margin: float  # the share of the side that is then cut from each edge
     target_weight: float  # of the predicted covariates' squared error, beside the log-likelihood
     judge_targets: bool  # whether that error counts in choosing the best epoch
     shrinks: tuple[float, ...]  # an epoch is judged with its outputs multiplied by the best of these

@@ -17,7 +17,6 @@ from semireg import SemiregError
 from semireg.datasets import simulate_lesions
 from semireg.util.records import UserObject
 from semireg.vision.networks import backbones, layers
-from semireg.vision.networks.augment import cropped
 from semireg.vision.networks.committee import Committee
 from semireg.vision.networks.ensemble import Architecture, Ensemble
 from semireg.vision.reading.form import ImageForm
@@ -198,17 +197,6 @@ def test_a_step_has_the_singular_values_of_four_rounds_of_the_quintic(shape):
     for _ in range(4):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     torch.testing.assert_close(orthogonalised(matrix), left * values @ right, atol=1e-3, rtol=0)
-
-
-def test_on_large_images_a_convolutional_net_trains_on_crops_with_its_first_layers_fixed(downloads):
-    plan = Plan.of(Options(size=128, backbone="resnet18"))
-    fixed = {name for name, weight in plan.encoder.trunk.named_parameters() if not weight.requires_grad}
-    assert {name.split(".")[0] for name in fixed} == {"conv1", "bn1", "layer1"}
-    assert cropped(torch.zeros(2, 128, 128, 3), plan.recipe(1000).margin).shape == (2, 96, 96, 3)
-    for options in (Options(size=64, backbone="test_resnet"), Options(size=160, backbone="test_vit")):
-        whole = Plan.of(options)
-        assert whole.recipe(1000).margin == 0
-        assert all(weight.requires_grad for weight in whole.encoder.parameters())
 
 
 def test_the_built_in_net_beside_a_backbone_reads_what_that_cannot(tmp_path):
