@@ -9,7 +9,6 @@ from semireg.util.arrays import Array
 _LIMITS = (0.025, 0.975)
 _NEARBY = np.linspace(-0.01, 0.01, 7)
 _LIMIT_SE = 2.7  # of such a quantile of a normal variable, in its SDs, times the root of the draws
-_ROWS_CHECKED = 16
 
 
 def truncated_weights(log_weights: Array) -> Array:
@@ -28,8 +27,7 @@ def reported_values(laplace: Laplace, theta: Array) -> Array:
 
     Single weights of splines and networks are left out, since no result rests on one of them.
     """
-    layout, design = laplace.layout, laplace.regression.design
-    rows = design[np.linspace(0, len(design) - 1, _ROWS_CHECKED).astype(int)]
+    layout, rows = laplace.layout, laplace.typical_rows
     is_correlation = layout.beta_shapes[layout.normal.stop - layout.n_weights :] > 0
     scales = np.where(is_correlation, np.tanh(theta[:, layout.logs]), np.exp(theta[:, layout.logs]))
     return np.hstack([theta[:, layout.linear], scales, theta[:, layout.weights] @ rows.T])
@@ -64,17 +62,15 @@ def limit_difference(values: Array, better: Array) -> float:
     return float((np.abs(moves) / better.std(0).clip(1e-300)).max())
 
 
-def resample(values: Array, weights: Array, count: int, seed: int) -> Array:
-    """``count`` of these draws' places, each taken about as often as its weight says.
+def resample(weights: Array, count: int, seed: int) -> Array:
+    """About ``count`` places, each taken as often as its weight says, rounded at random.
 
-    They are taken systematically, in the order of each draw's most extreme value. So each tail of the
-    ``values`` gets its due number, and the error of a 95% limit is half that of picking at random.
+    Each is rounded alone, so a change in the last digits of the data changes no pick.
     """
-    rng, scores = np.random.default_rng(seed), standardised(values, weights)
-    column = np.abs(scores).argmax(1)
-    order = np.lexsort((scores[np.arange(len(scores)), column], column))
-    picked = np.searchsorted(weights[order].cumsum()[:-1], (np.arange(count) + rng.random()) / count)
-    return rng.permutation(order[picked])
+    rng = np.random.default_rng(seed)
+    times = (count * weights + rng.random(len(weights))).astype(int)
+    picked = rng.permutation(np.repeat(np.arange(len(times)), times))
+    return picked[: len(picked) // 4 * 4]  # to_arviz splits them into four chains
 
 
 def standardised(values: Array, weights: Array) -> Array:

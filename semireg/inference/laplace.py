@@ -18,6 +18,7 @@ from semireg.inference.uninformed import informed, uninformed, widened_laplace
 from semireg.util.arrays import Array
 lazy from semireg.inference.crowded import approximate_crowded, is_crowded
 
+_TYPICAL_ROWS = 16
 _MOST_ROUNDS = 100  # of finding the mode and then updating the prior's SDs
 # Newton's tolerances, as squared distances in standard errors. Only a point estimate is read to many digits.
 _FOR_A_START = 1e-6
@@ -50,6 +51,13 @@ class Laplace:
     @property
     def layout(self) -> Layout:
         return self.regression.layout
+
+    @cached_property
+    def typical_rows(self) -> Array:
+        """A few rows of the design, at even quantiles of the link scale, so that their order has no say."""
+        design = self.regression.design
+        places = ((np.arange(_TYPICAL_ROWS) + 0.5) / _TYPICAL_ROWS * len(design)).astype(int)
+        return design[np.argsort(design @ self.mode[self.layout.weights])[places]]
 
     @cached_property
     def effects(self) -> Effects:

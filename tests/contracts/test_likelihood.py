@@ -137,7 +137,7 @@ def joint_density(laplace, theta, z):
     for k, grouping in reversed(list(enumerate(regression.groupings))):
         factor = grouping.covariance.factor(theta[:, regression.layout.covariance_spans[k]].T)
         more = (effects.score_link() @ moves).reshape(-1, grouping.count, 1) if k == 0 and len(moves) else 0.0
-        mean, root = (array[..., 0] for array in each[k].given(theta, factor, more=more))
+        mean, root = (array[..., 0] for array in each[k].given(theta, factor, added_score=more))
         spherical = mean + np.einsum("ijg,jg->ig", root, normals[k].reshape(mean.shape))
         total += stats.norm.logpdf(spherical).sum() + np.linalg.slogdet(root.T)[1].sum()
         found = factor[..., 0] @ spherical

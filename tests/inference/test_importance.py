@@ -20,21 +20,16 @@ def test_the_mixture_reaches_the_tails_of_a_funnel(seed):
     z, log_weights = weighted_draws(funnel, lambda z: z, 10, 16_384, seed)
     weights = truncated_weights(log_weights)
     first = stats.norm.ppf((np.arange(2000) + 0.5) / 2000)
-    limits = np.quantile(z[resample(z, weights, 16_384, seed), :2], LIMITS, axis=0)
+    limits = np.quantile(z[resample(weights, 16_384, seed), :2], LIMITS, axis=0)
     mass = stats.norm.cdf(limits[:, 1, None] / np.exp(0.4 * first)).mean(1)
     assert np.abs(limits[:, 0] - stats.norm.ppf(LIMITS)).max() < 0.05
     assert np.abs(mass - LIMITS).max() < 0.002
     assert np.exp(log_weights).mean() == pytest.approx(1, abs=0.01)
 
 
-def test_resampling_keeps_the_limits_better_than_chance_does():
+def test_resampling_follows_the_weights_and_not_their_last_digits():
     rng = np.random.default_rng(0)
-    values, weights = rng.standard_t(5, (16_384, 6)), rng.dirichlet(np.full(16_384, 5))
-    exact = np.quantile(values, LIMITS, axis=0, weights=weights, method="inverted_cdf")
-
-    def error(picks):
-        return np.sqrt(np.mean([(np.quantile(values[own], LIMITS, axis=0) - exact) ** 2 for own in picks]))
-
-    picks = [resample(values, weights, 4096, seed) for seed in range(10)]
-    assert error(picks) < 0.5 * error(rng.choice(len(weights), (10, 4096), p=weights))
-    assert np.abs(np.bincount(picks[0], minlength=len(weights)) - 4096 * weights).max() < 1
+    weights = rng.dirichlet(np.full(16_384, 5))
+    picks = resample(weights, 4096, 1)
+    assert np.abs(np.bincount(picks, minlength=len(weights)) - 4096 * weights).max() < 1
+    assert np.array_equal(resample(weights * (1 + 1e-7 * rng.normal(size=len(weights))), 4096, 1), picks)

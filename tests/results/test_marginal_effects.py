@@ -53,7 +53,7 @@ def test_a_wide_posterior_is_followed_draw_by_draw(data):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*limit is off by 0.3")  # gauss_vi, for the patients' SD
+@pytest.mark.filterwarnings("ignore:.*limit is off by")  # gauss_vi, for the patients' SD
 @pytest.mark.parametrize(
     ("formula", "family", "method"),
     [

@@ -270,7 +270,7 @@ class _Problem:
         if effective_size(weights) < _ENOUGH_TO_RESAMPLE:
             return found
         theta, log_sds = space.parameters(flow.transform(z))
-        picked = resample(reported_values(self.laplace, theta), weights, min(kept, 2 * count), seed)
+        picked = resample(weights, min(kept, 2 * count), seed)
         posterior = Posterior.from_draws(theta[picked], self.laplace.block_sds(log_sds[picked]))
         diagnostics = found.diagnostics | {"khat": pareto_k(log_weights), "resampled_from": count}
         return _Fitted(posterior, diagnostics, found.converged)

@@ -35,6 +35,7 @@ _FOR_GRADIENTS, _FOR_INFORMATION = 2, 3
 _USUAL_NODES = 7  # for each effect, by which the work is divided into parts
 # Tolerances for the effects' mode, as the squared length of the last step in their SDs.
 _ROUGH_MODE, _MODE_FOR_LAPLACE, _MODE_FOR_ESTIMATES = 0.1, 1e-4, 1e-3
+_FURTHEST_START = 10.0  # in SDs; modes beyond it come from a wild step, and would mislead the next search
 _MOST_GUIDED_STEPS = 20  # a draw that needs more lies too far out to count
 _SEARCH_COST, _LAPLACE_COST = 3, 8  # in nodes: of finding the modes roughly, and of Laplace's method
 _RECENT = 4  # points of expansion whose moments are kept
@@ -107,7 +108,8 @@ class GroupedLikelihood(IndependentUnits):
         if self.family.least_squares or not len(root):
             return (_FOR_INFORMATION,) * len(root)
         widths = pooled_widths(link_widths(factor, root, part.mean_squares).reshape(len(root), -1))
-        return _within_limits(polyval(widths, ADAPTIVE_NODES))
+        # A gradient needs one node more than a value does.
+        return _within_limits(polyval(widths, ADAPTIVE_NODES) + 1)
 
     def _parts(self, draws: int) -> list[Part]:
         rows_each = max(2 * TILE // (min(draws, _USUAL_DRAWS) * self._usual_nodes), _FEWEST_ROWS)
@@ -157,7 +159,7 @@ class GroupedLikelihood(IndependentUnits):
         guide, groups = self.guide, integrand.part.groups
         if guide is None:
             found = integrand.modes(self.modes[:, groups, None], _MODE_FOR_ESTIMATES)
-            if len(theta) == 1 and np.isfinite(found.mean).all():
+            if len(theta) == 1 and (np.abs(found.mean) < _FURTHEST_START).all():
                 self.modes[:, groups] = found.mean[..., 0]
             return found
         if guide.is_steady[groups].all():
