@@ -14,10 +14,11 @@ from semireg.inference.target import Coordinates, Target
 from semireg.util.arrays import Array
 
 
-def starting_flow(target: Target, fixed: Array, degree: int, diagonal: bool) -> Flow:
+def starting_flow(target: Target, fixed: Array, degree: int, diagonal: bool, has_many_rows: bool) -> Flow:
     """``fixed`` are the search's draws. With ``diagonal``, so is the flow's linear map."""
     space, start = target.space, Flow.identity(target.space.size, degree)
-    if len(space.log_sd):
+    # On few rows the SDs alone are a poor guide, and a search from there magnifies the data's last digits.
+    if len(space.log_sd) and has_many_rows:
         start = _with_scales_fitted(space, fixed, degree)
     if not target.regression.groupings:
         return start

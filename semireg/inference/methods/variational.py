@@ -186,10 +186,9 @@ class _Problem:
             make_draws(self.count, self.target.space.size, self.run.seed + 1),
             self.meanfield or self.is_large,
         )
-        start = starting_flow(self.target, fixed, degree, diagonal)
-        if (
-            degree and self._has_many_groups and not diagonal
-        ):  # a search would then often fit only its draws' noise
+        start = starting_flow(self.target, fixed, degree, diagonal, self._has_many_rows)
+        # With many groups, a search would often fit only its draws' noise.
+        if degree and self._has_many_groups and not diagonal:
             found = self._checked(start, converged=True, exact_enough=1.0)
             if found.efficiency > _GOOD_START and found.error < _WORTH_CORRECTING:
                 return self._corrected(found, start)
