@@ -17,7 +17,7 @@ from semireg.families.response import Response
 from semireg.inference import subsampling
 from semireg.inference.flow import Flow, fit_flow
 from semireg.inference.laplace import approximate
-from semireg.inference.methods import variational
+from semireg.inference.methods import flow_fitting
 from semireg.inference.multilevel.stand_in import stand_in
 from semireg.inference.sampling import normal_draws
 
@@ -145,7 +145,7 @@ def test_mean_field_is_too_narrow_and_says_so(settings):
 
 
 def test_a_fit_that_has_not_converged_says_so(monkeypatch):
-    monkeypatch.setattr(variational, "fit_flow", lambda *a, **k: (fit_flow(*a, **k)[0], False))
+    monkeypatch.setattr(flow_fitting, "fit_flow", lambda *a, **k: (fit_flow(*a, **k)[0], False))
     with pytest.warns(semireg.SemiregWarning, match="did not converge"):
         fit = semireg.fit("malignant ~ age", simulate_cohort(300))
     assert not fit.converged
@@ -162,7 +162,7 @@ def test_thinning_the_rows_leaves_the_posterior_as_it_is(family, monkeypatch):
     )
     data, sizes, subsample = {"x": x, "rare": rare, "y": y}, [], subsampling.subsample
     monkeypatch.setattr(
-        variational, "subsample", lambda *a: (found := subsample(*a), sizes.append(found.sample.size))[0]
+        flow_fitting, "subsample", lambda *a: (found := subsample(*a), sizes.append(found.sample.size))[0]
     )
     quick = semireg.fit("y ~ x + rare", data, family=family)
     monkeypatch.setattr(subsampling, "FEWEST", 10**9)

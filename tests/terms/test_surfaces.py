@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import semireg
 from semireg import SemiregError
-from semireg.inference.methods import variational
+from semireg.inference.methods import flow_fitting
 
 rng = np.random.default_rng(0)
 DATA = pd.DataFrame({"x": rng.uniform(-2, 2, 800), "z": rng.uniform(-2, 2, 800), "w": rng.normal(size=800)})
@@ -135,7 +135,7 @@ def test_a_plane_on_many_rows_needs_no_weighted_draws(monkeypatch):
     data = pd.DataFrame(rng.normal(size=(3000, 2)), columns=["x", "z"])
     data["y"] = 0.5 * data.x - 0.3 * data.z > rng.logistic(size=3000)
     quick = semireg.fit("y ~ te(x, z)", data)
-    monkeypatch.setattr(variational, "_MANY_ROWS", np.inf)
+    monkeypatch.setattr(flow_fitting, "_MANY_ROWS", np.inf)
     weighted = semireg.fit("y ~ te(x, z)", data)
     assert "resampled_from" in weighted.diagnostics.keys() - quick.diagnostics.keys()
     found, exact = (fit.predict(data.head(20), which="linear", interval=True) for fit in (quick, weighted))
